@@ -30,7 +30,8 @@ class EventLog:
         self.count = 0
         self._run_id = run_id
         self._frames: deque[tuple[bytes, bytes, bytes, bytes]] = deque(maxlen=capacity)
-        self._waiters: set[asyncio.Future[bool]] = set()
+        self._waiters: dict[asyncio.Future[bool], float] = {}
+        self._timer: asyncio.TimerHandle | None = None
         self._ended = False
 
     def publish(self, event: str, data: object) -> None:
@@ -45,6 +46,8 @@ class EventLog:
 
     def end(self) -> None:
         self._ended = True
+        if self._timer:
+            self._timer.cancel()
         self._wake()
 
     def read(self, last_id: str | None, *, gaps: bool, heartbeat_s: float) -> AsyncGenerator[bytes, None]:
@@ -100,19 +103,24 @@ class EventLog:
         # A bare future wakes the reader in one turn of the loop, which is all that the run yields.
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
-        self._waiters.add(waiter)
-        timer = loop.call_later(timeout_s, _settle, waiter, False)
-        try:
-            return await waiter
-        finally:
-            timer.cancel()
-            self._waiters.discard(waiter)
+        self._waiters[waiter] = loop.time() + timeout_s
+        self._timer = self._timer or loop.call_later(timeout_s, self._time_out)
+        return await waiter
+
+    def _time_out(self) -> None:
+        """One timer outlasts many waits: setting and cancelling one for each token is slow."""
+        loop = asyncio.get_running_loop()
+        for waiter, deadline in list(self._waiters.items()):
+            if deadline <= loop.time():
+                del self._waiters[waiter]
+                _settle(waiter, False)
+        self._timer = loop.call_at(min(self._waiters.values()), self._time_out) if self._waiters else None
 
     def _wake(self) -> None:
         while self._waiters:
-            _settle(self._waiters.pop(), True)
+            _settle(self._waiters.popitem()[0], True)
 
 
 def _settle(waiter: asyncio.Future[bool], news: bool) -> None:
-    if not waiter.done():
+    if not waiter.done():  # Its reader may have left.
         waiter.set_result(news)

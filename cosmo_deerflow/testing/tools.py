@@ -25,7 +25,9 @@ class Tools:
             )
             return {"messages": [made | fields]}
 
-        sandbox = {"sandbox": {"sandbox_id": f"local:{self._thread.thread_id}"}}
+        sandbox: Json = {}
+        if "sandbox" not in self._thread.values:
+            sandbox["sandbox"] = {"sandbox_id": f"local:{self._thread.thread_id}"}
         args = call.args
         match call.name:
             case name if name in self._absent:
