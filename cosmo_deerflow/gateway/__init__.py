@@ -1,0 +1,1 @@
+"""Talk to DeerFlow: login, threads, files, and following a run to its end."""

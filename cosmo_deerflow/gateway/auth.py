@@ -1,0 +1,85 @@
+"""One DeerFlow login, shared by every request."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+
+import httpx
+
+from cosmo_deerflow.errors import LoginFailed
+from cosmo_deerflow.gateway.options import GatewayOptions
+
+LOCKOUT_PAUSE_S = 30
+
+
+def _cookies(pairs: list[str]) -> dict[str, str]:
+    split = (pair.strip().partition("=") for pair in pairs)
+    return {name: value for name, _, value in split if name}
+
+
+def wants_login(response: httpx.Response) -> bool:
+    """CSRF is checked before the login, so a write with no cookies gets 403, not 401."""
+    return response.status_code == 401 or (response.status_code == 403 and b"CSRF" in response.content)
+
+
+class Login:
+    """Logs in when the Gateway asks for it, once however many requests were refused.
+
+    A rejected password is never sent again: DeerFlow counts bad logins per address without decay,
+    and the fifth locks out everyone behind the same proxy.
+    """
+
+    def __init__(
+        self, options: GatewayOptions, post_form: Callable[[dict[str, str]], Awaitable[httpx.Response]]
+    ) -> None:
+        self._options = options
+        self._post_form = post_form
+        self._lock = asyncio.Lock()
+        self._refusal: tuple[str, float] | None = None  # why, and until when it stands
+        self.headers: dict[str, str] = {}
+        cookie, csrf = options.deerflow_cookie, options.deerflow_csrf_token
+        if cookie or csrf:
+            cookies = _cookies(cookie.get_secret_value().split(";") if cookie else [])
+            self._use(cookies | ({"csrf_token": csrf.get_secret_value()} if csrf else {}))
+
+    def _use(self, cookies: dict[str, str]) -> None:
+        # The Gateway only compares the header with the cookie, so any pair will do.
+        csrf = cookies.setdefault("csrf_token", secrets.token_hex(16))
+        self.headers = {"Cookie": "; ".join(f"{k}={v}" for k, v in cookies.items()), "X-CSRF-Token": csrf}
+
+    async def renew(self, refused: dict[str, str]) -> None:
+        """Replace the `refused` headers, unless another request already has."""
+        async with self._lock:
+            if self.headers is not refused:
+                return
+            if self._refusal and time.monotonic() < self._refusal[1]:
+                raise LoginFailed(self._refusal[0])
+            response = await self._post_form(self._credentials())
+            if response.is_success:
+                self._use(_cookies([line.split(";")[0] for line in response.headers.get_list("set-cookie")]))
+                return
+            if response.status_code in (400, 401, 422):
+                self._refusal = (
+                    "DeerFlow rejected the login: correct deerflow_username and deerflow_password, then restart",
+                    float("inf"),
+                )
+            elif response.status_code == 429:
+                self._refusal = (
+                    "DeerFlow has locked logins from this address after bad passwords: wait 5 minutes",
+                    time.monotonic() + LOCKOUT_PAUSE_S,
+                )
+            else:
+                raise LoginFailed(f"DeerFlow's login answered HTTP {response.status_code}: check deerflow_url")
+            raise LoginFailed(self._refusal[0])
+
+    def _credentials(self) -> dict[str, str]:
+        username, password = self._options.deerflow_username, self._options.deerflow_password
+        if username and password:
+            return {"username": username, "password": password.get_secret_value()}
+        if self._options.deerflow_cookie:
+            raise LoginFailed(
+                "DeerFlow refused the login in deerflow_cookie: renew it, "
+                "or set deerflow_username and deerflow_password"
+            )
+        raise LoginFailed("DeerFlow wants a login: set deerflow_username and deerflow_password")

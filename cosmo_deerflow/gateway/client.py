@@ -1,0 +1,223 @@
+"""The Gateway's endpoints. Paths are `/api/threads/...`, which works with and without nginx."""
+
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any, TypeVar, cast
+from urllib.parse import quote
+
+import httpx
+from pydantic import TypeAdapter, ValidationError
+
+from cosmo_deerflow.errors import BadInput, GatewayError
+from cosmo_deerflow.gateway import wire
+from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Http, NoAnswer, Refused
+from cosmo_deerflow.gateway.options import GatewayOptions
+
+T = TypeVar("T")
+SEARCH_PAGE = 500
+
+
+@cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def _thread(thread_id: str) -> str:
+    return f"/api/threads/{quote(thread_id, safe='')}"
+
+
+def _run(thread_id: str, run_id: str) -> str:
+    return f"{_thread(thread_id)}/runs/{quote(run_id, safe='')}"
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    data: bytes
+    size: int  # of the whole file
+    etag: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """An open event stream, which its reader closes."""
+
+    response: httpx.Response
+    body: AsyncIterator[bytes]
+
+    @property
+    def run_id(self) -> str:
+        return str(self.response.headers.get("content-location", "").partition("/runs/")[2])
+
+    async def aclose(self) -> None:
+        await self.response.aclose()
+
+
+class Gateway:
+    def __init__(self, options: GatewayOptions, transport: httpx.AsyncBaseTransport | None = None) -> None:
+        self.http = Http(options, transport)
+
+    async def aclose(self) -> None:
+        await self.http.aclose()
+
+    def _not_deerflow(self, what: str) -> GatewayError:
+        return GatewayError(
+            f"{self.http.origin} did not answer as DeerFlow's Gateway does ({what}): check deerflow_url and its proxy"
+        )
+
+    async def _json(self, shape: type[T], method: str, path: str, **request: Any) -> T:
+        response = await self.http.request(method, path, **request)
+        try:
+            parsed: T = _adapter(cast(Any, shape)).validate_json(response.content)
+        except ValidationError as error:
+            is_page = "html" in response.headers.get("content-type", "")
+            raise self._not_deerflow("an HTML page" if is_page else "unexpected JSON") from error
+        return parsed
+
+    async def _unless_missing(self, shape: type[T], method: str, path: str, **request: Any) -> T | None:
+        try:
+            return await self._json(shape, method, path, **request)
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def models(self) -> list[wire.Model]:
+        return (await self._json(wire.Models, "GET", "/api/models")).models
+
+    async def assistants(self) -> list[str]:
+        found = await self._json(list[wire.Assistant], "POST", "/api/assistants/search", json={"limit": 100})
+        return [assistant.assistant_id for assistant in found]
+
+    async def memory_enabled(self) -> bool:
+        return (await self._json(wire.MemoryConfig, "GET", "/api/memory/config")).enabled
+
+    async def create_thread(self, thread_id: str, metadata: Mapping[str, Any]) -> wire.Thread:
+        """Makes the thread, or returns the one that exists with its own metadata."""
+        body = {"thread_id": thread_id, "metadata": metadata}
+        try:
+            return await self._json(wire.Thread, "POST", "/api/threads", json=body)
+        except Refused as error:
+            if error.status != 500:
+                raise
+        # On 2.0 the loser of two simultaneous requests gets 500.
+        return await self._json(wire.Thread, "POST", "/api/threads", json=body)
+
+    async def thread(self, thread_id: str) -> wire.Thread | None:
+        return await self._unless_missing(wire.Thread, "GET", _thread(thread_id))
+
+    async def annotate(self, thread_id: str, metadata: Mapping[str, Any]) -> wire.Thread | None:
+        """Merges keys into the thread's metadata, and marks the thread as updated."""
+        return await self._unless_missing(wire.Thread, "PATCH", _thread(thread_id), json={"metadata": metadata})
+
+    async def search(self, metadata: Mapping[str, Any], status: str | None = None) -> list[wire.ListedThread]:
+        found: list[wire.ListedThread] = []
+        while True:
+            body = {"metadata": metadata, "status": status, "limit": SEARCH_PAGE, "offset": len(found)}
+            page = await self._json(list[wire.ListedThread], "POST", "/api/threads/search", json=body)
+            found += page
+            if len(page) < SEARCH_PAGE:
+                return found
+
+    async def delete_thread(self, thread_id: str) -> None:
+        await self._unless_missing(dict[str, Any], "DELETE", _thread(thread_id))
+
+    async def checkpoint(self, thread_id: str) -> wire.Checkpoint | None:
+        return await self._unless_missing(wire.Checkpoint, "GET", f"{_thread(thread_id)}/state")
+
+    async def state(self, thread_id: str) -> wire.Values | None:
+        state = await self._unless_missing(wire.State, "GET", f"{_thread(thread_id)}/state")
+        return state.values if state else None
+
+    async def state_at(self, thread_id: str, checkpoint_id: str) -> wire.Values | None:
+        """Despite its name, `before` gives that very checkpoint."""
+        body = {"limit": 1, "before": checkpoint_id}
+        states = await self._unless_missing(list[wire.State], "POST", f"{_thread(thread_id)}/history", json=body)
+        return states[0].values if states else None
+
+    async def runs(self, thread_id: str) -> list[wire.RunInfo]:
+        """The thread's latest 100 runs, newest first."""
+        return await self._unless_missing(list[wire.RunInfo], "GET", f"{_thread(thread_id)}/runs") or []
+
+    async def run(self, thread_id: str, run_id: str) -> wire.RunInfo | None:
+        return await self._unless_missing(wire.RunInfo, "GET", _run(thread_id, run_id))
+
+    async def run_error(self, thread_id: str, run_id: str) -> wire.ErrorEvent | None:
+        """The run's `error` event. By default DeerFlow keeps it until it restarts."""
+        path = f"{_run(thread_id, run_id)}/events?event_types=run.error"
+        for entry in await self._unless_missing(list[wire.JournalEntry], "GET", path) or []:
+            if entry.event_type == "run.error":
+                return wire.ErrorEvent(name=str(entry.metadata.get("error_type")), message=str(entry.content))
+        return None
+
+    async def cancel(self, thread_id: str, run_id: str) -> None:
+        await self.http.request("POST", f"{_run(thread_id, run_id)}/cancel?wait=true")
+
+    async def start_run(self, thread_id: str, body: Mapping[str, Any]) -> Stream:
+        """Sent once: a repeat would start a second run."""
+        return await self._stream("POST", f"{_thread(thread_id)}/runs/stream", json=body)
+
+    async def join(self, thread_id: str, run_id: str, after: str | None, timeout_s: float | None) -> Stream:
+        headers = {"Last-Event-ID": after} if after else {}
+        return await self._stream("GET", f"{_run(thread_id, run_id)}/join", headers=headers, timeout_s=timeout_s)
+
+    async def _stream(self, method: str, path: str, **request: Any) -> Stream:
+        response = await self.http.once(method, path, stream=True, **request)
+        kind = response.headers.get("content-type", "")
+        if not kind.startswith("text/event-stream"):
+            await response.aclose()
+            what = "an HTML page" if "html" in kind else "no event stream"
+            raise NoAnswer(self._not_deerflow(what).message, sent=True)
+        return Stream(response, self.http.body(response))
+
+    async def upload_names(self, thread_id: str) -> list[str]:
+        listed = await self._unless_missing(wire.Uploads, "GET", f"{_thread(thread_id)}/uploads/list")
+        return [file.filename for file in listed.files] if listed else []
+
+    async def upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[wire.Upload]:
+        parts = [("files", (name, file)) for name, file in files.items()]
+        try:
+            stored = await self._json(wire.Uploads, "POST", f"{_thread(thread_id)}/uploads", files=parts)
+        except Refused as error:
+            if error.status not in (400, 413):
+                raise
+            raise BadInput(f"DeerFlow refused the attachments (HTTP {error.status}): {error.detail}") from error
+        # The Gateway drops a file whose name it dislikes, and still reports success.
+        if len(stored.files) != len(files):
+            lost = sorted(set(files) - {file.filename for file in stored.files})
+            raise BadInput(f"DeerFlow did not store the attachments {lost}: rename them")
+        return stored.files
+
+    async def download(self, thread_id: str, path: str, offset: int, length: int) -> Piece | None:
+        """At most `length` bytes from `offset`, or None if the file is gone."""
+        for _ in RETRY_DELAYS_S:
+            try:
+                return await self._download(thread_id, path, offset, length)
+            except NoAnswer as error:
+                if not error.sent or error.timed_out:
+                    raise
+        return await self._download(thread_id, path, offset, length)
+
+    async def _download(self, thread_id: str, path: str, offset: int, length: int) -> Piece | None:
+        # Without `download`, 2.0 rewrites line ends and ignores Range.
+        url = f"{_thread(thread_id)}/artifacts{quote(path)}?download=true"
+        headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        try:
+            response = await self.http.request("GET", url, headers=headers, stream=True)
+        except Refused as error:
+            if error.status == 416:  # nothing lies at that offset; the size comes with a range that does
+                whole = await self._download(thread_id, path, 0, 1) if offset else Piece(b"", 0, None)
+                return whole and Piece(b"", whole.size, whole.etag)
+            if error.status in (400, 403, 404):  # a folder, a path outside the thread, or nothing
+                return None
+            raise
+        ranged = response.status_code == 206
+        position, data = offset if ranged else 0, bytearray()
+        try:
+            async for part in self.http.body(response):  # a proxy may ignore Range: keep only the piece
+                data += part[max(offset - position, 0) : max(offset + length - position, 0)]
+                position += len(part)
+        finally:
+            await response.aclose()
+        size = int(response.headers["content-range"].rpartition("/")[2]) if ranged else position
+        return Piece(bytes(data), size, response.headers.get("etag"))

@@ -1,0 +1,165 @@
+"""Requests to the Gateway: the login, safe retries, and HTTP failures as our errors."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import httpx
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from cosmo_deerflow.errors import GatewayError, LoginFailed, Unreachable
+from cosmo_deerflow.gateway.auth import Login, wants_login
+from cosmo_deerflow.gateway.options import GatewayOptions
+from cosmo_deerflow.gateway.scrub import scrub
+from cosmo_deerflow.gateway.transport import AiohttpTransport
+
+RETRY_DELAYS_S = (0.1, 0.5, 1.5)
+PROXY_FAILURES = (502, 503, 504)
+
+
+class NoAnswer(Unreachable):
+    """The request failed on its way. If it was `sent`, the Gateway may have acted on it; if it also
+    `timed_out`, it may yet."""
+
+    def __init__(self, message: str, *, sent: bool, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.sent = sent
+        self.timed_out = timed_out
+
+
+class Refused(GatewayError):
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(f"DeerFlow answered HTTP {status}: {detail}", recoverable=status in (429, 500))
+        self.status = status
+        self.detail = detail
+
+
+class _FieldProblem(BaseModel):
+    loc: list[str | int] = []
+    msg: str = ""
+
+
+class _Coded(BaseModel):
+    message: str = ""
+    code: str = ""
+
+
+class _ErrorBody(BaseModel):
+    detail: str | list[_FieldProblem] | _Coded
+
+
+def _detail(response: httpx.Response) -> str:
+    with suppress(ValidationError):
+        match _ErrorBody.model_validate_json(response.content).detail:
+            case str(text):
+                return scrub(text)
+            case _Coded(message=message, code=code):
+                return scrub(message or code)
+            case problems:
+                return scrub("; ".join(f"field {'.'.join(map(str, p.loc))}: {p.msg}" for p in problems))
+    if response.status_code == 413:
+        return "the request is too large for the proxy in front of it"
+    if "html" in response.headers.get("content-type", ""):
+        return "an HTML page, from a proxy or from something that is not DeerFlow; check deerflow_url"
+    return response.reason_phrase
+
+
+class Http:
+    """The one pooled client. `reachable` is what the last request saw, None before the first."""
+
+    def __init__(self, options: GatewayOptions, transport: httpx.AsyncBaseTransport | None = None) -> None:
+        url = httpx.URL(options.deerflow_url.get_secret_value())
+        self.origin = options.deerflow_origin
+        self.timeout_s = options.deerflow_timeout_s
+        self.reachable: bool | None = None
+        self._transport = transport or AiohttpTransport(url, options.deerflow_ca_file)
+        self._client = httpx.AsyncClient(
+            transport=self._transport, auth=(url.username, url.password) if url.userinfo else None
+        )
+        self._login = Login(options, self._post_login)
+
+    async def aclose(self) -> None:
+        """Drops the connections. A later request opens new ones."""
+        await self._transport.aclose()
+
+    async def request(self, method: str, path: str, **request: Any) -> httpx.Response:
+        """For a request that is safe to repeat. Takes what `once` takes."""
+        give_up_at = time.monotonic() + 1.5 * self.timeout_s
+        for delay_s in RETRY_DELAYS_S:
+            try:
+                return await self.once(method, path, **request)
+            except NoAnswer:
+                if time.monotonic() > give_up_at:
+                    raise
+            await asyncio.sleep(delay_s)
+        return await self.once(method, path, **request)
+
+    async def once(
+        self,
+        method: str,
+        path: str,
+        *,
+        json: object = None,
+        headers: dict[str, str] | None = None,
+        **request: Any,
+    ) -> httpx.Response:
+        """A successful response. With `stream=True` its body is unread, and the caller closes it."""
+        headers = headers or {}
+        if json is not None:
+            headers = headers | {"Content-Type": "application/json"}
+            request["content"] = to_json(json)
+        session = self._login.headers
+        response = await self._send(method, path, headers=headers | session, **request)
+        if not response.is_success and wants_login(response):
+            await self._login.renew(session)
+            response = await self._send(method, path, headers=headers | self._login.headers, **request)
+            if not response.is_success and wants_login(response):
+                raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}")
+        if not response.is_success:
+            raise Refused(response.status_code, _detail(response))
+        return response
+
+    async def body(self, response: httpx.Response) -> AsyncIterator[bytes]:
+        try:
+            async for data in response.aiter_bytes():
+                yield data
+        except httpx.RequestError as error:
+            raise self._no_answer(error) from error
+
+    async def _post_login(self, form: dict[str, str]) -> httpx.Response:
+        try:
+            return await self._send("POST", "/api/v1/auth/login/local", data=form)
+        except NoAnswer as error:
+            error.sent = False  # the request that needed the login was refused, so nothing was done
+            raise
+
+    async def _send(
+        self, method: str, path: str, *, stream: bool = False, timeout_s: float | None = None, **request: Any
+    ) -> httpx.Response:
+        timeout = {"timeout": dict.fromkeys(("connect", "read", "write", "pool"), timeout_s or self.timeout_s)}
+        try:
+            built = httpx.Request(method, self.origin + path, extensions=timeout, **request)
+            response = await self._client.send(built, stream=stream)
+            if not response.is_success:
+                await response.aread()
+        except httpx.RequestError as error:
+            self.reachable = False
+            raise self._no_answer(error) from error
+        self.reachable = response.status_code not in PROXY_FAILURES
+        if not self.reachable:
+            raise NoAnswer(
+                f"DeerFlow's Gateway at {self.origin} is unreachable: HTTP {response.status_code} from it or its proxy",
+                sent=True,
+                timed_out=response.status_code == 504,
+            )
+        return response
+
+    def _no_answer(self, error: httpx.RequestError) -> NoAnswer:
+        return NoAnswer(
+            f"DeerFlow's Gateway at {self.origin} is unreachable: {error}",
+            sent=not isinstance(error, httpx.ConnectError),
+            timed_out=isinstance(error, httpx.TimeoutException),
+        )
