@@ -1,0 +1,1 @@
+"""Make cosmonapse safe for long runs: concurrent intake, replicas, limits, events as signals."""

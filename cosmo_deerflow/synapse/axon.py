@@ -1,0 +1,149 @@
+"""An Axon for a Neuron that runs long, reports progress and asks questions."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from cosmonapse import Axon, Dendrite, Directed, Signal, SignalType
+from cosmonapse.envelope import new_event_id, task_signal
+from cosmonapse.glia import Mode
+from cosmonapse.synapse.base import Subscription
+from pydantic import ValidationError
+
+from cosmo_deerflow.errors import TooLarge
+from cosmo_deerflow.synapse.intake import Intake
+from cosmo_deerflow.synapse.job import CURRENT, Caller, Job
+from cosmo_deerflow.synapse.progress import Progress
+from cosmo_deerflow.synapse.registry import census, subject
+from cosmo_deerflow.synapse.sizes import limit_of
+
+_SEAL_CHARS = 6
+
+
+class LongNeuron(Protocol):
+    async def __call__(self, input: dict[str, Any], context: list[Any], /) -> dict[str, Any]: ...
+
+    def stopped(self, trace_id: str) -> None:
+        """A STOP passed, perhaps for a trace on which a question is open."""
+
+    async def aclose(self) -> None:
+        """Returns once all calls have ended or been interrupted."""
+
+
+def keep_answers_as_text(neuron_class: type) -> None:
+    """An Axon takes any class whose name ends in `Neuron` for a language model, and turns an answer
+    that quotes a tool call into a call of that tool."""
+    neuron_class.__name__ += "Function"
+
+
+class _Hosted:
+    def __init__(self, neuron: LongNeuron, closing: Callable[[], Awaitable[None]]) -> None:
+        self._neuron = neuron
+        self.aclose = closing
+
+    async def __call__(self, input: dict[str, Any], context: list[Any]) -> dict[str, Any]:
+        return await self._neuron(input, context)
+
+
+class LongAxon(Axon):
+    """Works on a stock Dendrite. A `private` one is on a Synapse that only its adapter reaches, and
+    believes what a TASK says of its sender."""
+
+    def __init__(self, *, neuron_id: str, neuron: LongNeuron, private: bool = False, **axon: Any) -> None:
+        super().__init__(neuron_id=neuron_id, neuron_fn=_Hosted(neuron, self._close), **axon)
+        self._neuron = neuron
+        self._private = private
+        self._intake: Intake | None = None
+        self._answers: Subscription | None = None
+        self.on_connect(self._listen_for_answers)
+
+    def attach_to(self, dendrite: Dendrite) -> None:
+        super().attach_to(dendrite)
+        self._intake = Intake.install(dendrite, self)
+        self._intake.on_stop.append(self._neuron.stopped)
+
+    async def step_aside(self) -> None:
+        """Sends new TASKs to other replicas. With none, they keep coming here, to be refused."""
+        if self._intake and self.dendrite:
+            hosts = await census(self._intake.inner, self.dendrite.namespace, wait_s=0.3)
+            if hosts[self.neuron_id] > 1:
+                await self._intake.leave()
+
+    async def handle_task(self, task: Signal) -> Signal:
+        intake, dendrite = self._intake, self.dendrite
+        if intake is None or dendrite is None:
+            return await super().handle_task(task)
+        size = limit_of(intake.inner)
+        guarded = bool(self.glia and self.glia.mode is Mode.ENFORCE and self.glia.has_policies)
+        progress = Progress(dendrite, self.neuron_id, task, size, guarded)
+        caller = self._caller(task)
+        job = Job(
+            trace_id=task.trace_id,
+            size=size,
+            emit=progress.emit,
+            caller=caller,
+            may_choose_keys=not self._private or bool(caller and caller.sender),
+            context_ref=task.payload.get("context_ref"),
+            finalize=bool(task.payload.get("finalize")),
+            answers=task.parent_id,
+            asks=self._sealed(new_event_id()),
+            stop_reason=lambda: (stop := intake.stops.get(task.trace_id)) and stop.payload.get("reason"),
+        )
+        token = CURRENT.set(job)
+        try:
+            reply = await super().handle_task(task)
+        finally:
+            CURRENT.reset(token)
+            await progress.aclose()
+        if job.finalize:
+            task.payload["finalize"] = True  # the Dendrite reads it next, and then sends FINAL
+        if reply.type is SignalType.CLARIFICATION and job.asks:
+            reply.id = job.asks
+        if size.room([reply.payload, reply.meta]) < 0:
+            error = TooLarge(f"The reply is larger than this Synapse carries ({size.limit} bytes)")
+            payload = {"code": error.code, "message": error.message, "recoverable": False}
+            return task.reply(SignalType.ERROR, payload, Directed(id=self.neuron_id))
+        return reply
+
+    def _caller(self, task: Signal) -> Caller | None:
+        if "synadia" not in task.meta:
+            return None
+        try:
+            caller = Caller.model_validate(task.meta["synadia"])
+        except ValidationError:
+            return Caller(private=True)
+        if not self._private:
+            caller.sender = None
+        return caller
+
+    def _sealed(self, event_id: str) -> str:
+        """The id with a last few characters by which any replica knows it for one of our questions."""
+        head = event_id[:-_SEAL_CHARS]
+        digest = hashlib.sha256(f"{self.neuron_id}\n{head}".encode()).hexdigest()
+        return head + digest[:_SEAL_CHARS].upper()
+
+    async def _listen_for_answers(self, _: object) -> None:
+        """Plain `cosmo answer` sends a CLARIFICATION_ANSWER, which by itself resumes nothing."""
+        assert self.dendrite
+        dendrite = self.dendrite
+
+        async def resume(answer: Signal) -> None:
+            if answer.parent_id and self._sealed(answer.parent_id) == answer.parent_id:
+                follow_up = task_signal(
+                    trace_id=answer.trace_id,
+                    parent_id=answer.parent_id,
+                    directed=Directed(id=self.neuron_id),
+                    input={"clarification": {"answer": answer.payload.get("answer")}},
+                )
+                await dendrite.synapse.publish(subject(dendrite.namespace, SignalType.TASK), follow_up)
+
+        self._answers = await dendrite.subscribe(
+            SignalType.CLARIFICATION_ANSWER, resume, queue_group=f"answers:{self.neuron_id}"
+        )
+
+    async def _close(self) -> None:
+        if self._answers:
+            await self._answers.unsubscribe()
+        await self._neuron.aclose()
+        if self._intake:
+            await self._intake.finish(self.neuron_id)

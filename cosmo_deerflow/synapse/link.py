@@ -1,0 +1,175 @@
+"""A NATS connection that fails fast at first and never gives up afterwards."""
+
+import asyncio
+import logging
+import re
+import ssl
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nats import errors as nats_errors
+from nats.aio.client import Client
+from synadia_ai.agents import NatsAgentError, read_context_file, resolve_nats_connection_bundle
+
+from cosmo_deerflow.errors import BadSetting, LoginFailed, Unreachable, one_line
+from cosmo_deerflow.synapse.options import NatsOptions
+
+log = logging.getLogger(__name__)
+
+# After a server restart, the other clients need this long to be back: nats-py retries every 2 s.
+SETTLE_S = 3
+_TLS_FIELDS = ("ca", "cert", "key")
+
+
+def shown(url: str) -> str:
+    """Server URLs without their credentials."""
+    if "@" in url and not all("@" in part for part in url.split(",")):  # a password may hold a comma
+        url = url.rpartition("@")[2]
+    return ",".join(re.sub(r"(?s)^(\s*\w+://)?(?:.*@)?([^?#]*).*", r"\1\2", part) for part in url.split(","))
+
+
+def _tls(ca: str | Path | None, cert: str | None = None, key: str | None = None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca and Path(ca).expanduser())
+        if cert:
+            context.load_cert_chain(Path(cert).expanduser(), key and Path(key).expanduser())
+    except OSError as error:
+        raise BadSetting("A TLS file for NATS (ca, cert or key) is not a readable PEM file") from error
+    return context
+
+
+def _from_context(name: str, options: NatsOptions) -> dict[str, Any]:
+    fields = read_context_file(name).fields
+    if not options.nats_creds and not any(fields.get(field) for field in _TLS_FIELDS):
+        found = resolve_nats_connection_bundle(context=name).connection_options
+    else:  # the SDK refuses these contexts, so it is given their parts
+        creds = options.nats_creds or fields.get("creds") or None
+        nkey = None if creds else fields.get("nkey") or None
+        found = resolve_nats_connection_bundle(url=str(fields.get("url")), creds=creds, nkey=nkey).connection_options
+        passed = ["inbox_prefix", *([] if creds or nkey else ["token", "user", "password"])]
+        found |= {key: fields[key] for key in passed if fields.get(key)}
+        if any(fields.get(field) for field in _TLS_FIELDS):
+            found["tls"] = _tls(*(fields.get(field) or None for field in _TLS_FIELDS))
+    return found | {"tls_handshake_first": bool(fields.get("tls_first"))}
+
+
+def connect_options(options: NatsOptions) -> dict[str, Any]:
+    """What nats-py needs, with credentials apart from the URLs."""
+    url = None if options.nats_context else options.nats_url
+    try:
+        if url:
+            found = resolve_nats_connection_bundle(
+                url=url.get_secret_value(), creds=options.nats_creds
+            ).connection_options
+        else:
+            found = _from_context(options.nats_context or "current", options)
+    except (NatsAgentError, ValueError) as error:
+        if url and not (options.nats_creds and "creds" in str(error)):  # the SDK's text may quote the URL
+            raise BadSetting("nats_url: must be a URL such as nats://localhost:4222") from None
+        cause = re.sub(r"\S*@\S*", "[URL]", str(error))
+        raise BadSetting(f"No usable NATS settings: {cause}").then(
+            "Set --nats-url or --nats-context, or use --local"
+        ) from None
+    return found | ({"tls": _tls(options.nats_ca_file)} if options.nats_ca_file else {})
+
+
+class Link:
+    """`closed` is set if the server ends the connection for good, as when credentials are revoked."""
+
+    def __init__(self, options: NatsOptions) -> None:
+        self.nc = Client()
+        self.closed = asyncio.Event()
+        self.servers = ""
+        self._settings = options
+        self._connecting = asyncio.Lock()
+        self._connected = False
+        self._settled_at = 0.0
+        self._failure: Exception | None = None
+
+    async def connect(self) -> Client:
+        """The client, connected on the first call."""
+        async with self._connecting:
+            if not self._connected:
+                self.nc = Client()
+                await self._connect(connect_options(self._settings))
+                self._connected = True
+        return self.nc
+
+    async def _connect(self, options: dict[str, Any]) -> None:
+        self.servers = ", ".join(map(shown, options["servers"]))
+        try:
+            async with asyncio.timeout(5 + 2 * len(options["servers"])):
+                await self.nc.connect(
+                    name="cosmo-deerflow",
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    ping_interval=10,
+                    pending_size=8 << 20,
+                    error_cb=self._on_error,
+                    disconnected_cb=self._on_disconnected,
+                    reconnected_cb=self._on_reconnected,
+                    closed_cb=self._on_closed,
+                    **options,
+                )
+        except (OSError, nats_errors.Error) as error:
+            raise self._explained(self._failure or error) from None
+        # Given to `connect`, these would make a first attempt with a wrong address block for ever.
+        self.nc.options.update(max_reconnect_attempts=-1, reconnect_time_wait=1)
+
+    def _explained(self, error: Exception) -> LoginFailed | Unreachable:
+        if "authorization" in str(error).lower():
+            return LoginFailed(f"NATS at {self.servers} rejected the credentials: check nats_url or nats_creds")
+        if isinstance(error, ssl.SSLError | nats_errors.SecureConnWantedError):
+            return Unreachable(f"TLS with NATS at {self.servers} failed: check the scheme and nats_ca_file")
+        return Unreachable(f"NATS at {self.servers} is unreachable: start nats-server, or correct nats_url")
+
+    async def settled(self) -> None:
+        """Waits until a message published now can reach subscribers who were cut off as we were."""
+        while not self.nc.is_closed and (self.nc.is_reconnecting or self.nc.is_connecting or self._settling):
+            await asyncio.sleep(0.1)
+
+    @property
+    def _settling(self) -> bool:
+        return time.monotonic() < self._settled_at
+
+    async def aclose(self) -> None:
+        if not self._connected:
+            return
+        self._connected = False
+        with suppress(OSError, nats_errors.Error):
+            if self.nc.is_connected:
+                await confirm(self.nc)
+        with suppress(OSError, nats_errors.Error):
+            await self.nc.close()
+
+    async def _on_error(self, error: Exception) -> None:
+        self._failure = error
+        if self.nc.is_connected:
+            log.warning("NATS: %s", one_line(str(error)))
+
+    async def _on_disconnected(self) -> None:
+        self._settled_at = float("inf") if self.nc.is_reconnecting else 0
+        if self.nc.is_reconnecting:
+            log.warning("lost NATS at %s; reconnecting", self.servers)
+
+    async def _on_reconnected(self) -> None:
+        self._settled_at = time.monotonic() + SETTLE_S
+        log.info("NATS is back")
+
+    async def _on_closed(self) -> None:
+        if self._connected:
+            self.closed.set()
+
+
+async def confirm(nc: Client, timeout_s: int = 5) -> None:
+    """Returns once the server has taken all that was published. Raises a nats error if it does not.
+
+    `flush` alone is not enough: its PING overtakes messages that nats-py still buffers.
+    """
+    if nc.pending_data_size:
+        await asyncio.sleep(0)
+    if nc.pending_data_size:
+        await nc.flush(timeout_s)
+    await nc.flush(timeout_s)

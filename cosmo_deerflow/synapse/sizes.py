@@ -1,0 +1,53 @@
+"""How large a signal may be on each Synapse. One that is larger is lost, or kills the connection."""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from cosmonapse import DevSynapse, MemorySynapse, Synapse
+from pydantic_core import to_json
+
+from cosmo_deerflow.synapse.local import LocalSynapse
+from cosmo_deerflow.synapse.nats import NatsBus
+
+ENVELOPE_BYTES = 1024
+WORST_BYTES_PER_CHAR = 14  # an emoji, escaped twice by the dev Synapse
+
+
+@dataclass(frozen=True, slots=True)
+class SizeLimit:
+    limit: int | None
+    escaped: bool = False
+
+    def room(self, payload: Any) -> int:
+        """The bytes left in a signal that holds `payload`; negative if it does not fit."""
+        if self.limit is None:
+            return sys.maxsize
+        encoded = to_json(payload, fallback=repr)
+        return self.limit - ENVELOPE_BYTES - len(json.dumps(encoded.decode()) if self.escaped else encoded)
+
+    @property
+    def text_chars(self) -> int:
+        """A length of text that always fits."""
+        return max(self.room("") // WORST_BYTES_PER_CHAR, 1)
+
+
+UNLIMITED = SizeLimit(None)
+# The dev Synapse reads lines of up to 64 KiB, holding the signal as an ASCII JSON string.
+DEV = SizeLimit(60_000, escaped=True)
+
+
+def stated_limit(max_signal_bytes: int | None) -> SizeLimit:
+    """For a Neuron on a stock Axon, which cannot see its Synapse and so must assume the smallest."""
+    return SizeLimit(max_signal_bytes) if max_signal_bytes else DEV
+
+
+def limit_of(synapse: Synapse) -> SizeLimit:
+    if isinstance(synapse, LocalSynapse | MemorySynapse):
+        return UNLIMITED
+    if isinstance(synapse, DevSynapse):
+        return DEV
+    # The stock NatsSynapse has no public way to its client. Kafka's default is just under 1 MiB.
+    nc = synapse.link.nc if isinstance(synapse, NatsBus) else getattr(synapse, "_nc", None)
+    return SizeLimit(nc.max_payload if nc else 1_000_000)
