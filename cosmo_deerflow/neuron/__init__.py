@@ -1,0 +1,1 @@
+"""DeerFlow as a Neuron: its input, conversations, questions and results."""

@@ -1,0 +1,235 @@
+"""One prompt's run: from its turn and its slot to its outcome, or its cancellation."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from cosmo_deerflow.errors import BridgeError, Busy, StopFailed, TimedOut
+from cosmo_deerflow.events import Event, Outcome, Queued, RunStarted
+from cosmo_deerflow.gateway.follow import Follower
+from cosmo_deerflow.gateway.launch import Launch
+from cosmo_deerflow.gateway.request import run_body
+from cosmo_deerflow.gateway.wire import RunInfo
+from cosmo_deerflow.neuron import asks, records
+from cosmo_deerflow.neuron.conversations import Conversations, Place
+from cosmo_deerflow.neuron.engine import Engine, RunReport
+from cosmo_deerflow.neuron.recall import recall
+from cosmo_deerflow.neuron.records import EndRecord, QuestionRecord, RunRecord
+from cosmo_deerflow.neuron.replies import Output, add_way_back, reply, shown
+from cosmo_deerflow.neuron.request import Choice, Request
+from cosmo_deerflow.neuron.results import Finished
+from cosmo_deerflow.neuron.session import Turns
+from cosmo_deerflow.neuron.uploads import Uploads
+from cosmo_deerflow.synapse import questions
+from cosmo_deerflow.synapse.job import CALLER_GONE, Job
+
+log = logging.getLogger(__name__)
+
+BUSY_CHECK_S = 1
+
+
+class Attempt:
+    """`asked` is the question that the request answers. Nothing has been sent when this is made."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        conversations: Conversations,
+        turns: Turns | None,
+        job: Job,
+        request: Request,
+        asked: asks.Asked | None,
+    ) -> None:
+        self._choice = Choice.of(request, engine.options, asked.record.choice if asked else None)
+        self.on_start: Callable[[Place, str], None] | None = None
+        self._engine = engine
+        self._gateway = engine.gateway
+        self._conversations = conversations
+        self._turns = turns
+        self._job = job
+        self._request = request
+        self._asked = asked
+        self._uploads = Uploads(request, engine.bucket)
+        self._prompt = request.prompt
+        if asked and request.clarification:
+            answer = questions.read_answer(asked.record.question, request.clarification.answer)
+            self._prompt = questions.as_text(answer)
+        self._detached = request.action == "detach"
+        self._launch: Launch | None = None
+        self._handle = ""
+        self._outcome: Outcome | None = None
+        self._queued = False
+
+    async def run(self) -> Output:
+        began, timeout_s = time.monotonic(), self._engine.options.run_timeout_s
+        outcome = "failed"
+        try:
+            try:
+                async with self._engine.work.limited(timeout_s, awaited=not self._detached):
+                    output = await self._in_turn(time.time() + timeout_s)
+            except (asyncio.CancelledError, TimedOut) as interruption:
+                outcome = "stopped"
+                # Its own task, so that a second STOP cannot interrupt it.
+                if not await asyncio.shield(self._engine.tasks.spawn(self._cancel())):
+                    outcome = "handed_over"
+                if isinstance(interruption, TimedOut):
+                    interruption.then("The run was cancelled")
+                raise
+            outcome = "question" if self._outcome and self._outcome.question else "answer"
+            return output
+        except BridgeError as error:
+            outcome = error.code.lower()
+            if self._handle:
+                add_way_back(error, self._handle)
+            raise
+        finally:
+            if self._launch and self._launch.run_id:
+                ids = self._job.trace_id, self._launch.thread_id, self._launch.run_id
+                tokens = self._outcome.total_usage.total_tokens if self._outcome else 0
+                self._engine.report(RunReport(*ids, time.monotonic() - began, tokens, outcome))
+
+    async def _in_turn(self, deadline: float) -> Output:
+        async with AsyncExitStack() as stack:
+            keep_turn = None
+            # The turn comes first: prompts that wait for it must not use up the slots that an answer needs.
+            if self._turns:
+                answering = self._asked.record.run_id if self._asked else None
+                keep_turn = await stack.enter_async_context(self._turns.take(answering, self._say_queued))
+            await stack.enter_async_context(self._engine.runs.hold(self._say_queued))
+            place = await self._place()
+            if place.thread_id in self._engine.threads_in_use:
+                raise self._conflict()
+            self._engine.threads_in_use.add(place.thread_id)
+            stack.callback(self._engine.threads_in_use.discard, place.thread_id)
+            finished = await self._run_in(place, deadline)
+            self._outcome = finished.outcome
+            if self._detached:
+                return {}
+            # Still in turn, so that the next run cannot overwrite the files first.
+            output = await reply(self._conversations, self._job, self._request, finished, self._choice)
+            if keep_turn and finished.outcome.question:
+                keep_turn(finished.run_id, self._job.trace_id)
+            return output
+
+    def _conflict(self) -> BridgeError:
+        if self._asked:
+            return asks.already_answered()
+        return Busy("The conversation is busy with another run: wait for it, or stop it")
+
+    async def _place(self) -> Place:
+        if self._asked:
+            if self._asked.place.metadata.get(records.RETIRED):
+                raise asks.already_answered()
+            return self._asked.place
+        key, session = self._request.conversation, self._job.context_ref
+        # Every ChatReceptor user who gives no session is in the one named "default".
+        if key is None and self._request.is_chat and session not in (None, "default"):
+            key = f"chat:{session}"
+        return await self._conversations.open(self._job, key)
+
+    async def _run_in(self, place: Place, deadline: float) -> Finished:
+        previous = None if place.unused else await self._await_idle(place)
+        if self._asked and (previous is None or previous.run_id != self._asked.record.run_id):
+            raise asks.already_answered()
+        if previous and not self._asked:
+            self._read_as_answer(place, previous)
+        tag = secrets.token_hex(8)
+        record = RunRecord(tag=tag, deadline=deadline, choice=self._choice, detached=self._detached)
+        if previous:
+            await self._close_books(place, previous, record)
+        uploads = await self._uploads.send(self._gateway, place)
+        if uploads and self._asked and (await self._gateway.runs(place.thread_id))[:1] != [previous]:
+            raise asks.already_answered()  # through another replica, while the files went up
+        body = run_body(
+            self._prompt,
+            history=[] if previous else self._request.earlier(),
+            uploads=uploads,
+            mode=self._choice.mode,
+            model=self._choice.model,
+            assistant=self._choice.assistant,
+            metadata={records.MAIN: record.model_dump()},
+        )
+        self._launch = Launch(self._gateway, place.thread_id, partial(_has_tag, tag))
+        try:
+            stream = await self._launch.start(body)
+        except Busy:
+            raise self._conflict() from None
+        run_id = str(self._launch.run_id)
+        self._handle = place.handle(run_id)
+        try:
+            await self._job.emit([RunStarted(self._handle, place.record.conversation)])
+            await self._uploads.discard()
+            if self.on_start:
+                self.on_start(place, run_id)
+            stored = partial(recall, self._gateway, place.thread_id, run_id, record)
+            outcome = await Follower(self._gateway, place.thread_id, run_id, stored, self._emit).follow(stream)
+        finally:
+            if stream:
+                await stream.aclose()
+        return Finished(place, run_id, outcome)
+
+    async def _await_idle(self, place: Place) -> RunInfo | None:
+        """The thread's latest run. A named session waits for one that an earlier host left going."""
+        while True:
+            runs = await self._gateway.runs(place.thread_id)
+            if not any(run.active for run in runs):
+                return runs[0] if runs else None
+            if self._asked or not self._turns:
+                raise self._conflict()
+            await self._say_queued()
+            await asyncio.sleep(BUSY_CHECK_S)
+
+    def _read_as_answer(self, place: Place, previous: RunInfo) -> None:
+        """In a conversation that the caller named, the prompt after a question answers it."""
+        asked = records.read(QuestionRecord, place.metadata, records.QUESTION)
+        named = self._request.conversation is not None or self._request.is_chat
+        if named and asked and asked.run_id == previous.run_id:
+            self._prompt = questions.as_text(questions.read_answer(asked.question, self._prompt, numbered=True))
+            self._choice = Choice.of(self._request, self._engine.options, asked.choice)
+
+    async def _close_books(self, place: Place, previous: RunInfo, record: RunRecord) -> None:
+        """Notes where the previous run ended, before this one can summarize its answer away."""
+        checkpoint = await self._gateway.checkpoint(place.thread_id)
+        if checkpoint is None:
+            return
+        messages, files = checkpoint.values.messages, checkpoint.values.artifacts or []
+        record.after_message, record.after_files = messages[-1].id if messages else None, len(files)
+        earlier, key = records.read(RunRecord, previous.metadata), records.end_key(previous.run_id)
+        if earlier and checkpoint.checkpoint_id and key not in place.metadata:
+            end = EndRecord(checkpoint_id=checkpoint.checkpoint_id, files=files[earlier.after_files :])
+            await self._gateway.annotate(place.thread_id, {key: end.model_dump()})
+
+    async def _cancel(self) -> bool:
+        """False if the run is left to one who follows it in place of its vanished caller."""
+        launch = self._launch
+        if launch is None:
+            return True
+        if launch.run_id and self._job.stop_reason() == CALLER_GONE:
+            with suppress(BridgeError):
+                thread = await self._gateway.thread(launch.thread_id)
+                if thread and thread.metadata.get(records.FOLLOWED) == launch.run_id:
+                    return False
+        try:
+            await launch.cancel()
+        except StopFailed as error:
+            log.warning("thread %s: %s", launch.thread_id, error)
+            raise
+        return True
+
+    async def _emit(self, events: Sequence[Event]) -> None:
+        if not self._detached:
+            await self._job.emit(shown(events, self._request, self._engine.options))
+
+    async def _say_queued(self, _: object = None) -> None:
+        if not self._queued:
+            self._queued = True
+            await self._job.emit([Queued()])
+
+
+def _has_tag(tag: str, run: RunInfo) -> bool:
+    record = run.metadata.get(records.MAIN)
+    return isinstance(record, dict) and record.get("tag") == tag

@@ -1,0 +1,105 @@
+"""What the Neurons of one process share: the Gateway client, the limits and the housekeeping."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from cosmo_deerflow.errors import Forbidden, one_line
+from cosmo_deerflow.gateway.client import Gateway
+from cosmo_deerflow.gateway.http import Refused
+from cosmo_deerflow.neuron.options import NeuronOptions
+from cosmo_deerflow.neuron.sweeper import Sweeper
+from cosmo_deerflow.synapse.limits import FAREWELL_S, Slots, Tasks, Work
+from cosmo_deerflow.synapse.objects import Bucket
+
+run_log = logging.getLogger("cosmo_deerflow.runs")
+
+# DeerFlow reloads its config while it runs, so what it said of its memory soon expires.
+MEMORY_CHECK_S = 2
+ERRANDS_AT_ONCE = 32
+_WAYS_OUT = "Pass --shared-memory, name a session (--session), or turn memory off in DeerFlow"
+
+
+@dataclass(frozen=True, slots=True)
+class RunReport:
+    trace_id: str
+    thread_id: str
+    run_id: str
+    duration_s: float
+    tokens: int
+    outcome: str  # answer, question, stopped, or an error's code in lower case
+
+
+class Engine:
+    def __init__(self, options: NeuronOptions, bucket: Bucket | None = None) -> None:
+        self.options = options
+        self.bucket = bucket
+        self.gateway = Gateway(options)
+        self.runs = Slots(options.max_runs, options.max_queue)
+        # Apart from the runs, so that a full host still stops runs and hands over results.
+        self.followers = Slots(options.max_runs + options.max_queue, 0, "results being followed")
+        self._errands = Slots(ERRANDS_AT_ONCE, options.max_runs + options.max_queue, "requests")
+        self.work = Work()
+        self.tasks = Tasks()
+        self.threads_in_use: set[str] = set()
+        self.on_run: list[Callable[[RunReport], None]] = []
+        self.sweeper = Sweeper(self.gateway, options, self.threads_in_use)
+        self._sweeping: asyncio.Task[None] | None = None
+        self._memory_check: asyncio.Task[bool] | None = None
+        self._memory_off_until = 0.0
+
+    def serve(self, scope: str) -> None:
+        """Starts the housekeeping for a scope's threads."""
+        self.sweeper.scopes.add(scope)
+        if not self.work.draining and (self._sweeping is None or self._sweeping.done()):
+            self._sweeping = asyncio.create_task(self.sweeper.run())
+
+    @asynccontextmanager
+    async def errand(self) -> AsyncIterator[None]:
+        """Bounds work that is a few short requests."""
+        async with self.work.limited(None), self._errands.hold():
+            yield
+
+    async def require_no_memory(self) -> None:
+        """DeerFlow's long-term memory is per login, and would carry one caller's facts to the next."""
+        if self.options.shared_memory or time.monotonic() < self._memory_off_until:
+            return
+        if self._memory_check is None or self._memory_check.done():
+            self._memory_check = self.tasks.spawn(self.gateway.memory_enabled())
+        try:
+            enabled = await asyncio.shield(self._memory_check)
+        except Refused as error:
+            error.then("Its memory setting could not be read. If this is DeerFlow, pass --shared-memory")
+            raise
+        if enabled:
+            raise Forbidden(f"DeerFlow's long-term memory is on, and would leak between callers. {_WAYS_OUT}")
+        self._memory_off_until = time.monotonic() + MEMORY_CHECK_S
+
+    def report(self, run: RunReport) -> None:
+        run_log.info(
+            "run trace=%s thread=%s run=%s duration_s=%.2f tokens=%d outcome=%s",
+            one_line(run.trace_id, 64).replace(" ", "_"),
+            run.thread_id,
+            run.run_id,
+            run.duration_s,
+            run.tokens,
+            run.outcome,
+        )
+        for listener in self.on_run:
+            listener(run)
+
+    async def drain(self) -> None:
+        """Runs that do not finish in time go on in DeerFlow, until their deadline."""
+        self.runs.close()
+        await self.work.drain(self.options.drain_s)
+
+    async def aclose(self) -> None:
+        await self.drain()
+        if self._sweeping:
+            self._sweeping.cancel()
+            await asyncio.wait([self._sweeping])
+        await self.tasks.close(FAREWELL_S)
+        await self.gateway.aclose()

@@ -1,0 +1,33 @@
+"""The settings of DeerFlow as a Neuron."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from cosmo_deerflow.gateway.options import GatewayOptions
+from cosmo_deerflow.gateway.request import Mode
+from cosmo_deerflow.synapse.options import CommaSeparated, HostOptions, Names
+
+AnyCaseMode = Annotated[Mode, BeforeValidator(lambda mode: mode.lower() if isinstance(mode, str) else mode)]
+# On 2.0 any other name leaves a run that never starts and blocks its thread.
+ASSISTANT_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
+
+
+class NeuronOptions(GatewayOptions, HostOptions):
+    mode: AnyCaseMode = Field("flash", description="flash, thinking, pro (plans) or ultra (subagents too).")
+    model: str | None = Field(None, description="A model of DeerFlow's config. Default: its first.")
+    assistant: str = Field("lead_agent", pattern=ASSISTANT_PATTERN, description="The DeerFlow agent to run.")
+    allowed_modes: Annotated[tuple[AnyCaseMode, ...], CommaSeparated, Field(min_length=1)] | None = Field(
+        None, description="Modes that callers may choose. Default: any."
+    )
+    allowed_models: Names | None = Field(None, description="Models that callers may choose. Default: any.")
+    allowed_assistants: Names | None = Field(
+        None, description="Assistants that callers may choose. Default: only the configured one."
+    )
+    tool_outputs: bool = Field(False, description="Show callers what tools return.")
+    delete_threads_after_days: float | None = Field(
+        None, gt=0, description="Delete our own idle threads at this age. Default: never."
+    )
+    object_store: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_-]+$", description="A NATS Object Store bucket for large uploads."
+    )
