@@ -1,0 +1,24 @@
+"""Our error codes as the protocol's statuses, and back."""
+
+import re
+
+from cosmo_deerflow import errors
+
+_STATUS = {
+    errors.BadInput.code: 400,
+    errors.Forbidden.code: 403,
+    errors.NotFound.code: 404,
+    errors.Busy.code: 409,
+    errors.AlreadyAnswered.code: 409,
+    errors.Overloaded.code: 429,
+}
+
+
+def status_of(code: str) -> int:
+    relayed = re.fullmatch(r"SYNADIA_(400|401|403|404|409|429)", code)
+    return int(relayed[1]) if relayed else _STATUS.get(code, 500)
+
+
+def relayed_error(status: int, message: str) -> errors.BridgeError:
+    """An attached agent's error. Its status survives a way back over the bridge."""
+    return errors.BridgeError(message, code=f"SYNADIA_{status}", recoverable=status in (409, 429))
