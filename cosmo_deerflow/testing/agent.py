@@ -24,9 +24,7 @@ class RunError(Exception):
 
 
 class Agent:
-    def __init__(
-        self, version: Version, thread: Thread, run: Run, request: RunRequest, log: EventLog
-    ) -> None:
+    def __init__(self, version: Version, thread: Thread, run: Run, request: RunRequest, log: EventLog) -> None:
         plan, subagents = bool(request.option("is_plan_mode")), bool(request.option("subagent_enabled"))
         absent = {tool for tool, present in (("write_todos", plan), ("task", subagents)) if not present}
         self._version: Version = version

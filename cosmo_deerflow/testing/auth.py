@@ -70,9 +70,7 @@ class Auth:
             self._fresh[token] = True
             response = reply({"expires_in": SESSION_S, "needs_setup": False})
             max_age = SESSION_S if secure or self._version == "2.1" else None
-            response.set_cookie(
-                "access_token", token, httponly=True, max_age=max_age, samesite="lax", secure=secure
-            )
+            response.set_cookie("access_token", token, httponly=True, max_age=max_age, samesite="lax", secure=secure)
         # A failed login replaces this cookie too.
         response.set_cookie("csrf_token", secrets.token_urlsafe(32), samesite="strict", secure=secure)
         return response

@@ -56,9 +56,7 @@ async def call_model(out: Emitter, reply: Reply | Failure) -> Json:
 
 
 def _open(out: Emitter) -> tuple[str, Callable[[str], None], Callable[[Json], None]]:
-    blank = message(
-        "AIMessageChunk", "", response_metadata=PROVIDER, tool_call_chunks=[], chunk_position=None
-    )
+    blank = message("AIMessageChunk", "", response_metadata=PROVIDER, tool_call_chunks=[], chunk_position=None)
     blank["id"] = f"lc_run--{blank['id']}"
     token, chunk = out.chunks(blank)
     token("")

@@ -67,9 +67,7 @@ async def _make_room(thread: Thread, strategy: str) -> None:
         await asyncio.wait([task])
         if strategy == "rollback":
             replaced.status = "error"
-            thread.save(
-                next(c for c in thread.checkpoints[::-1] if c.created_at <= replaced.created_at).values
-            )
+            thread.save(next(c for c in thread.checkpoints[::-1] if c.created_at <= replaced.created_at).values)
 
 
 @routes.post(f"{THREAD}/runs/stream")

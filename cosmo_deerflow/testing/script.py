@@ -117,9 +117,7 @@ def _write_report(kib: int) -> Call:
     heading, one_kib = b"# Report\n", b"0123456789abcde\n" * 64
     report = heading + one_kib * kib
     shown = report if kib <= MAX_WRITE_KIB else heading + one_kib
-    return Call(
-        "write_file", {"description": "report", "path": REPORT_PATH, "content": shown.decode()}, report
-    )
+    return Call("write_file", {"description": "report", "path": REPORT_PATH, "content": shown.decode()}, report)
 
 
 def _question(word: str) -> Json:

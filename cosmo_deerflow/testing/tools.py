@@ -20,9 +20,7 @@ class Tools:
 
     def use(self, call: Call, call_id: str) -> Json:
         def result(text: str, **fields: object) -> Json:
-            made = message(
-                "tool", text, name=call.name, tool_call_id=call_id, artifact=None, status="success"
-            )
+            made = message("tool", text, name=call.name, tool_call_id=call_id, artifact=None, status="success")
             return {"messages": [made | fields]}
 
         sandbox: Json = {}
@@ -48,9 +46,7 @@ class Tools:
                 return result(text, additional_kwargs={"subagent_status": "completed"})
             case _:
                 artifact = {"human_input": _human_input(args, call_id)} if self._version == "2.1" else None
-                return result(
-                    _readable(args, self._version), id=f"clarification:{call_id}", artifact=artifact
-                )
+                return result(_readable(args, self._version), id=f"clarification:{call_id}", artifact=artifact)
 
     def _read(self, path: str) -> str:
         content = self._thread.uploads.get(path.removeprefix(f"{USER_DATA}/uploads/"))
@@ -65,9 +61,7 @@ class Tools:
         text, spent = "".join(f"w{n} " for n in range(SUBAGENT_TOKENS)), usage(SUBAGENT_TOKENS)
         task: Json = {"task_id": task_id} | ({"model_name": "scripted"} if self._version == "2.1" else {})
         self._out.custom("task_started", **task, description=args["description"])
-        self._out.custom(
-            "task_running", **task, message=message("ai", text), message_index=1, total_messages=1
-        )
+        self._out.custom("task_running", **task, message=message("ai", text), message_index=1, total_messages=1)
         self._out.custom("task_completed", **task, result=text, usage=spent)
         self._run.count_call("subagent", spent)
         return text

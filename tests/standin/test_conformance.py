@@ -70,10 +70,7 @@ async def test_unicode_line_separators_arrive_unescaped(api):
 
 async def test_reasoning_stays_out_of_the_content(api):
     run = await api.run("@think")
-    assert (
-        "".join(c["additional_kwargs"].get("reasoning_content", "") for c in run.chunks())
-        == "private reasoning"
-    )
+    assert "".join(c["additional_kwargs"].get("reasoning_content", "") for c in run.chunks()) == "private reasoning"
     assert run.tokens == ["The ", "answer."]
 
 
@@ -170,9 +167,7 @@ async def test_a_bad_request_starts_no_run(api):
     assert await api.json(f"{thread}/runs") == []
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("foo", 1), ("stream_resumable", True), ("stream_mode", ["messages"])]
-)
+@pytest.mark.parametrize(("name", "value"), [("foo", 1), ("stream_resumable", True), ("stream_mode", ["messages"])])
 async def test_2_1_names_the_field_that_2_0_accepts(api, name, value):
     response = await api.start(await api.thread(), **{name: value})
     if api.version == "2.0":

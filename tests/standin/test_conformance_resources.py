@@ -123,9 +123,7 @@ async def test_a_presented_file_downloads_whole_or_in_ranges(api):
     assert part.headers["ETag"] == whole.headers["ETag"]
     beyond = await api.get(url, headers={"Range": "bytes=2057-"})
     assert (beyond.status_code, beyond.headers["Content-Range"]) == (416, "bytes */2057")
-    assert (
-        await api.get(url, headers={"Range": "bytes=2-7", "If-Range": '"stale"'})
-    ).content == whole.content
+    assert (await api.get(url, headers={"Range": "bytes=2-7", "If-Range": '"stale"'})).content == whole.content
     assert (await api.get(f"{thread}/artifacts{path}x")).status_code == 404
     assert (await api.get(f"{thread}/artifacts/report.md")).status_code == 400
 

@@ -157,9 +157,7 @@ async def test_only_the_latest_hundred_runs_are_listed(serve):
     thread = await api.thread()
     for _ in range(101):
         await api.start(thread, stream_mode=["custom"])
-    assert [run["run_id"] for run in await api.json(f"{thread}/runs")] == [
-        r.run_id for r in gateway.runs[:0:-1]
-    ]
+    assert [run["run_id"] for run in await api.json(f"{thread}/runs")] == [r.run_id for r in gateway.runs[:0:-1]]
 
 
 async def test_files_of_50_mib_go_both_ways_and_an_overwrite_changes_the_etag(serve):

@@ -1,0 +1,3 @@
+from cosmo_deerflow.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `cosmo-deerflow` command: settings, wiring and terminal output."""

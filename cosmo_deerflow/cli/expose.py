@@ -1,0 +1,64 @@
+"""`cosmo-deerflow expose`."""
+
+import logging
+from typing import Any
+
+import click
+
+from cosmo_deerflow.cli.flags import setting_flags, settings_from
+from cosmo_deerflow.cli.process import Process, serve
+from cosmo_deerflow.errors import BadSetting, NotFound, quoted
+from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
+from cosmo_deerflow.synadia.options import AgentOptions, require_owner, slug
+from cosmo_deerflow.synadia.translator import PassThrough
+from cosmo_deerflow.synapse.options import NatsOptions
+from cosmo_deerflow.synapse.registry import census
+
+log = logging.getLogger(__name__)
+
+CENSUS_WAITS_S = (0.4, 2)
+
+
+@click.command()
+@click.argument("neuron_id")
+@click.option("--agent", metavar="VALUE", help="The agent token in the subject. Default: the Neuron's id.")
+@click.option("--input-key", default="prompt", show_default=True, help="The input field that gets the text.")
+@setting_flags(
+    [
+        *(name for name in AgentOptions.model_fields if name != "agent"),
+        *NatsOptions.model_fields,
+        "synapse",
+        "namespace",
+    ]
+)
+def expose(neuron_id: str, agent: str | None, input_key: str, **flags: Any) -> None:
+    """Republish any Neuron on the Synapse as a Synadia agent."""
+    # An `agent` from the environment or the file is DeerFlow's, and sharing it would split the traffic.
+    token = agent or slug(neuron_id).replace("_", "-")
+    if not token:
+        raise BadSetting(f"The id {quoted(neuron_id)} makes no agent token: pass --agent")
+    settings = settings_from(flags | {"agent": token})
+    require_owner(settings)
+
+    async def host(process: Process) -> None:
+        synapse, namespace = await process.synapse(), process.namespace
+        for wait_s in CENSUS_WAITS_S:
+            if neuron_id in (found := await census(synapse, namespace, wait_s)):
+                break
+        else:
+            absent = f"No Neuron {quoted(neuron_id)} answers in the namespace {namespace}"
+            if found:
+                raise NotFound(f"{absent}. Found: {', '.join(sorted(found))}")
+            log.warning("%s, nor does any other; prompts will fail until it does", absent)
+        adapter = SynadiaDendrite(
+            synapse=synapse,
+            namespace=namespace,
+            nc=(await process.link()).nc,
+            neuron_id=neuron_id,
+            translator=PassThrough(input_key),
+            **settings.model_dump(include=set(AgentOptions.model_fields)),
+        )
+        await process.stack.enter_async_context(adapter)
+        await process.wait()
+
+    serve(settings, host)

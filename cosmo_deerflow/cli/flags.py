@@ -1,0 +1,40 @@
+"""A flag for each setting, derived from its field."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from pydantic import SecretStr
+
+from cosmo_deerflow.settings import DEFAULT_CONFIG_FILE, Settings, load_settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _help(name: str) -> str:
+    field = Settings.model_fields[name]
+    default = field.default.get_secret_value() if isinstance(field.default, SecretStr) else field.default
+    return f"{field.description}" + (f" Default: {default}." if default else "")
+
+
+def setting_flags(names: Iterable[str] = Settings.model_fields) -> Callable[[F], F]:
+    """Flags stay text here, so that a value is checked the same way wherever it came from."""
+
+    def decorate(command: F) -> F:
+        for name in reversed(list(dict.fromkeys(names))):
+            flag = "--" + name.replace("_", "-")
+            if Settings.model_fields[name].annotation is bool:
+                option = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=_help(name))
+            else:
+                option = click.option(flag, metavar="VALUE", help=_help(name))
+            command = option(command)
+        described = f"TOML file of settings. Default: {DEFAULT_CONFIG_FILE}."
+        return click.option("--config-file", type=click.Path(path_type=Path), help=described)(command)
+
+    return decorate
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
+    given = dict(flags)
+    return load_settings(given, given.pop("config_file"))

@@ -1,0 +1,46 @@
+"""The command group. A command's module is imported only when it runs."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from cosmo_deerflow import __version__
+from cosmo_deerflow.errors import BadSetting, BridgeError, one_line
+
+COMMANDS = ("start", "doctor", "configure", "expose", "attach")
+EXIT_FAILURE, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"cosmo_deerflow.cli.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def group() -> None:
+    """DeerFlow as a cosmonapse Neuron and a Synadia agent on NATS."""
+
+
+def main() -> None:
+    """Every failure is one line on stderr."""
+    try:
+        sys.exit(group(prog_name="cosmo-deerflow", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(EXIT_USAGE)
+    except click.ClickException as error:
+        click.echo(f"error: {one_line(error.format_message())}", err=True)
+        sys.exit(error.exit_code)
+    except BridgeError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(EXIT_USAGE if isinstance(error, BadSetting) else EXIT_FAILURE)
+    except click.Abort:
+        sys.exit(EXIT_INTERRUPTED)

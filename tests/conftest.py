@@ -1,0 +1,122 @@
+import asyncio
+import os
+import secrets
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pytest
+from cosmonapse.synapse.dev import DevSynapseServer
+from hypothesis import settings
+
+from cosmo_deerflow.settings import ENV_PREFIX, OTHER_ENV_NAMES
+from cosmo_deerflow.testing import StandInGateway
+from tests.harness.callers import calling, orchestrating
+from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_URLS, GatewayAt
+from tests.harness.processes import Command, NatsServer, StandInProcess
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+NO_REAL_GATEWAY = pytest.param("real", marks=pytest.mark.skip(reason="TEST_DEERFLOW_URLS is not set"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """Keeps the developer's settings and NATS contexts out of the tests."""
+    theirs = {name for names in OTHER_ENV_NAMES.values() for name in names} | {"XDG_CONFIG_HOME", "NATS_CONFIG_HOME"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name in theirs or name.startswith(ENV_PREFIX):
+                patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_nats():
+    with NatsServer("-js") as server:
+        yield server
+
+
+@pytest.fixture
+def nats_server():
+    with NatsServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def dev_synapse():
+    server = DevSynapseServer(port=0)
+    await server.start()
+    yield server.url
+    await server.stop()
+
+
+@pytest.fixture
+async def standin():
+    """A stand-in in this process, whose runs and requests a test can read."""
+    async with StandInGateway() as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session", params=["2.0", "2.1-login", *(REAL_URLS or [NO_REAL_GATEWAY])])
+def gateway(request):
+    """Each Gateway in turn: a test that uses this must pass on the stand-in and on DeerFlow alike."""
+    if request.param.startswith("http"):
+        yield GatewayAt(request.param, REAL_LOGIN, is_real=True)
+        return
+    version, _, login = request.param.partition("-")
+    with StandInProcess("--version", version, *(["--login", ":".join(LOGIN)] if login else [])) as process:
+        yield GatewayAt(process.url, LOGIN if login else ("", ""))
+
+
+@dataclass
+class Served:
+    host: Command
+    name: str  # its owner and its namespace
+    nats_url: str
+
+
+@pytest.fixture(scope="session")
+def served(gateway, shared_nats):
+    """One host with default settings, on both sides, for the tests that do it no harm."""
+    name = f"t{secrets.token_hex(4)}"
+    flags = ["--nats-url", shared_nats.url, "--owner", name, "--namespace", name]
+    with Command("start", *flags, env=gateway.env) as host:
+        host.wait_for("serving the Neuron")
+        yield Served(host, name, shared_nats.url)
+        assert "Traceback" not in host.log
+
+
+@pytest.fixture
+async def caller(served):
+    async with calling(served.nats_url, owner=served.name) as caller:
+        yield caller
+
+
+@pytest.fixture
+async def orchestrator(served):
+    async with orchestrating(served.nats_url, served.name) as dendrite:
+        yield dendrite
+
+
+@pytest.fixture
+def run_command():
+    """Starts serving commands, waits until each is ready, and kills them afterwards."""
+    with ExitStack() as stack:
+
+        async def run(*args, env=None):
+            return await asyncio.to_thread(stack.enter_context(Command(*args, env=env)).ready)
+
+        yield run
+
+
+@pytest.fixture
+def start_host(run_command, nats_server):
+    """Starts `cosmo-deerflow start` on this test's own NATS. Hosts of one test are replicas."""
+    owner = f"t{secrets.token_hex(4)}"
+
+    async def start(gateway, *flags):
+        env = gateway.env if isinstance(gateway, GatewayAt) else {"DEERFLOW_URL": gateway.url}
+        return await run_command("start", "--nats-url", nats_server.url, "--owner", owner, *flags, env=env)
+
+    return start

@@ -1,0 +1,33 @@
+"""The Gateways that the end-to-end tests run on: the stand-in, and any real ones that are named."""
+
+import os
+from dataclasses import dataclass
+
+import httpx
+
+LOGIN = ("admin@example.com", "stand-in-password")
+REAL_URLS = [url.strip() for url in os.environ.get("TEST_DEERFLOW_URLS", "").split(",") if url.strip()]
+REAL_LOGIN = (os.environ.get("TEST_DEERFLOW_USERNAME", ""), os.environ.get("TEST_DEERFLOW_PASSWORD", ""))
+
+
+@dataclass(frozen=True)
+class GatewayAt:
+    url: str
+    login: tuple[str, str] = ("", "")
+    is_real: bool = False
+
+    @property
+    def settings(self):
+        return {"deerflow_url": self.url, "deerflow_username": self.login[0], "deerflow_password": self.login[1]}
+
+    @property
+    def env(self):
+        return {name.upper(): value for name, value in self.settings.items()}
+
+    def call(self, method, path, **request):
+        """A request of our own, as someone who uses DeerFlow directly."""
+        with httpx.Client(base_url=self.url, timeout=30) as client:
+            if client.get("/api/models").status_code == 401:
+                client.post("/api/v1/auth/login/local", data={"username": self.login[0], "password": self.login[1]})
+            headers = {"X-CSRF-Token": client.cookies.get("csrf_token", "")}
+            return client.request(method, path, headers=headers, **request)

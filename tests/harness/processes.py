@@ -1,0 +1,121 @@
+"""`nats-server`, the stand-in Gateway and our commands, as subprocesses on loopback."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from cosmo_deerflow.cli.local_nats import nats_server_path
+
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def cli(*args, env=None, **options):
+    """Runs `cosmo-deerflow` to its end."""
+    command = [sys.executable, "-m", "cosmo_deerflow", *map(str, args)]
+    options = {"capture_output": True, "text": True, "timeout": 60} | options
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.run(command, env=os.environ | (env or {}), **options)
+
+
+class Child:
+    """A process whose stdout and stderr go to `log`."""
+
+    def __init__(self, *command, env=None, cwd=None):
+        self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*map(str, command)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    @property
+    def log(self):
+        return Path(self._output.name).read_text(errors="replace")
+
+    def wait_for(self, pattern, timeout_s=30):
+        """Blocks until the log matches. From a test that serves something itself, use asyncio.to_thread."""
+        until = time.monotonic() + timeout_s
+        while True:
+            running = self.process.poll() is None
+            if match := re.search(pattern, self.log):
+                return match
+            assert running and time.monotonic() < until, f"no {pattern!r} in:\n{self.log}"
+            time.sleep(0.02)
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._output.close()
+
+
+class Command(Child):
+    """A serving `cosmo-deerflow` command."""
+
+    def __init__(self, *args, **options):
+        super().__init__(sys.executable, "-m", "cosmo_deerflow", *args, **options)
+
+    def ready(self):
+        self.wait_for("serving|standing by")
+        return self
+
+
+class StandInProcess(Child):
+    def __init__(self, *args):
+        super().__init__(sys.executable, "-m", "cosmo_deerflow.testing", *args)
+        self.url = self.wait_for(r"(http://\S+)\n")[1]
+
+
+class NatsServer:
+    """Can be stopped and started again on its port. `config` is the text of a config file."""
+
+    def __init__(self, *args, config=None):
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self._folder = tempfile.TemporaryDirectory()
+        self._args = [*args, "-sd", self._folder.name]
+        if config:
+            path = Path(self._folder.name, "nats.conf")
+            path.write_text(config)
+            self._args += ["-c", path]
+        self.start()
+
+    def start(self):
+        self.child = Child(nats_server_path(), "-a", "127.0.0.1", "-p", self.port, *self._args)
+        self.child.wait_for("Server is ready")
+
+    def stop(self):
+        self.child.__exit__()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._folder.cleanup()
