@@ -8,7 +8,7 @@ import click
 from cosmo_deerflow import __version__
 from cosmo_deerflow.errors import BadSetting, BridgeError, one_line
 
-COMMANDS = ("start", "doctor", "configure", "expose", "attach")
+COMMANDS = ("start", "doctor", "configure", "demo", "ask", "replay", "expose", "attach", "init")
 EXIT_FAILURE, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
 
 

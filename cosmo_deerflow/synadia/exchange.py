@@ -126,6 +126,8 @@ class Exchange:
         question = questions.from_payload(payload)
         context = payload["context"] if isinstance(payload.get("context"), dict) else {}
         await self._outlet.results(context)
+        if question.options or question.fields:  # for a client that can do better than show the text
+            await self._reply.status("question", {"question": question.question} | questions.structure(question))
         answer, files = await self._ask(
             questions.render(question),
             context.get("attachments") or [],

@@ -42,20 +42,20 @@ def response_schema(question: Question) -> dict[str, Any]:
     }
 
 
-def marker(question: Question, **context: Any) -> dict[str, Any]:
+def structure(question: Question) -> dict[str, Any]:
+    """All but the question's text, as JSON."""
     fields = [asdict(field) | {"options": list(field.options)} for field in question.fields]
     return {
-        "__clarification__": True,
-        "question": question.question,
-        "context": {
-            "context": question.context,
-            "options": list(question.options),
-            "fields": [{key: value for key, value in field.items() if value != []} for field in fields],
-            "clarification_type": question.clarification_type,
-            "response_schema": response_schema(question),
-            **context,
-        },
+        "context": question.context,
+        "options": list(question.options),
+        "fields": [{key: value for key, value in field.items() if value != []} for field in fields],
+        "clarification_type": question.clarification_type,
+        "response_schema": response_schema(question),
     }
+
+
+def marker(question: Question, **context: Any) -> dict[str, Any]:
+    return {"__clarification__": True, "question": question.question, "context": structure(question) | context}
 
 
 def from_payload(payload: dict[str, Any]) -> Question:
