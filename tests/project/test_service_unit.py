@@ -1,0 +1,28 @@
+import re
+import shutil
+
+import pytest
+
+from cosmo_deerflow.settings import Settings
+from tests.harness.processes import ROOT, cli
+from tests.project.programs import run
+
+UNIT = ROOT / "deploy/cosmo-deerflow.service"
+
+
+def directive(name):
+    return re.search(rf"(?m)^{name}=(.*)", UNIT.read_text())[1]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
+def test_systemd_accepts_the_unit_without_a_warning():
+    result = run("systemd-analyze", "verify", UNIT)
+    assert result.returncode == 0 and UNIT.name not in result.stderr, result.stderr
+
+
+def test_systemd_waits_longer_than_a_drain():
+    assert int(directive("TimeoutStopSec")) > Settings().drain_s
+
+
+def test_a_bad_setting_exits_with_the_status_that_prevents_a_restart():
+    assert cli("start", "--max-runs", "many").returncode == int(directive("RestartPreventExitStatus"))
