@@ -1,0 +1,72 @@
+"""Takes the answer to a question from the keyboard, a form field by field."""
+
+import asyncio
+import json
+import os
+import sys
+from dataclasses import replace
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from cosmo_deerflow.cli.client.inert import inert_line
+from cosmo_deerflow.errors import BadInput
+from cosmo_deerflow.events import FormField, Question
+from cosmo_deerflow.synapse import questions
+
+_WANTED = {
+    "number": "a number, such as 12 or 3.5",
+    "checkbox": "yes or no",
+    "date": "a date as YYYY-MM-DD",
+    "select": "one of these",
+    "multi_select": "any of these, with commas",
+}
+
+
+async def interview(question: Question, console: Console) -> str | None:
+    """The reply as the host reads it, or None after Ctrl-D."""
+    try:
+        if not question.fields:
+            while not (typed := await _line(console, Text("> ", "bold cyan"))):
+                pass
+            return typed
+        values = {field.name: await _value(field, console) for field in question.fields}
+        return json.dumps({name: value for name, value in values.items() if value is not None}, ensure_ascii=False)
+    except EOFError:
+        return None
+
+
+async def _value(field: FormField, console: Console) -> Any:
+    wanted = _WANTED.get(field.type)
+    choices = "  ".join(f"{number}. {option}" for number, option in enumerate(field.options, 1))
+    notes = "; ".join(
+        filter(None, [f"{wanted}: {choices}" if choices else wanted, "" if field.required else "optional"])
+    )
+    prompt = Text.assemble((inert_line(field.label), "bold"), (f" ({inert_line(notes)})" if notes else "", "dim"), ": ")
+    # A form of this field alone is read by the same rules as the whole.
+    alone = Question("", fields=(replace(field, name="value"),))
+    while (typed := await _line(console, prompt)) or field.required:
+        try:
+            return questions.read_answer(alone, f"value: {typed}")["value"]
+        except BadInput:
+            console.print(Text(f"This takes {wanted}." if typed else "This one is required.", "yellow"))
+    return None
+
+
+async def _line(console: Console, prompt: Text) -> str:
+    """Not `input`: NATS must be served meanwhile, and a thread that reads could not be cancelled."""
+    console.print(prompt, end="", soft_wrap=True)
+    loop, descriptor, ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+    typed = b""
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+        typed = os.read(descriptor, 1 << 16)  # a terminal gives one line at a time
+    finally:
+        loop.remove_reader(descriptor)
+        if not typed.endswith(b"\n"):
+            console.print()
+    if not typed:
+        raise EOFError
+    return typed.decode(errors="replace").strip()
