@@ -154,10 +154,11 @@ class Agent:
     def _remind(self) -> Json | None:
         """The reminder takes a human message's id and place, and that message moves to the end.
 
-        2.0 picks the first one. Given a history on a new thread, it therefore answers the oldest message.
+        2.0 picks the first one that is no summary. Given a history on a new thread, it therefore answers
+        the oldest message.
         """
         history = self._thread.messages
-        humans = [m for m in history if m["type"] == "human"]
+        humans = [m for m in history if m["type"] == "human" and m.get("name") != "summary"]
         if not humans or any(map(messages.is_reminder, history)):
             return None
         human = humans[0 if self._version == "2.0" else -1]

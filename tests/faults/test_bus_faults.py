@@ -1,0 +1,131 @@
+"""NATS, the host or the caller goes away."""
+
+import asyncio
+import json
+
+import pytest
+from cosmonapse import SignalType
+
+from tests.harness.callers import calling, dispatch, orchestrating, output_of, until, words
+from tests.harness.proxy import Proxy
+
+
+async def restart(server, away_s=0.5):
+    server.stop()
+    await asyncio.sleep(away_s)
+    await asyncio.to_thread(server.start)
+
+
+async def test_a_restart_mid_answer_is_an_error_that_leads_to_the_whole_answer(standin, start_host, nats_server):
+    await start_host(standin)
+    async with calling(nats_server.url) as caller:
+        heard, listening = caller.begin("@tokens 100 0.05")
+        await until(lambda: heard.text)
+        await restart(nats_server)
+        assert (await listening).code == 500 and "lost" in heard.error and f"/result {heard.handle}" in heard.error
+        assert (await caller.ask(f"/result {heard.handle}")).answer == words(100)
+    assert len(standin.runs) == 1
+
+
+async def test_a_restart_before_any_text_loses_nothing_on_either_side(standin, start_host, nats_server):
+    await start_host(standin, "--namespace", "dev")
+    async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
+        _, listening = caller.begin("@tokens 20 0.05", stream=False)
+        waiting = asyncio.create_task(dispatch(orchestrator, prompt="@tokens 20 0.05"))
+        await until(lambda: len(standin.runs) == 2)
+        await restart(nats_server, away_s=2)
+        assert (await listening).answer == output_of(await waiting)["response"] == words(20)
+
+
+async def test_a_caller_who_alone_was_cut_off_gets_no_clean_end(standin, start_host, nats_server):
+    await start_host(standin)
+    async with Proxy(nats_server.url) as proxy, calling(proxy.url) as caller:
+        heard, listening = caller.begin("@tokens 200 0.01")
+        await until(lambda: heard.text)
+        await proxy.cut_all()
+        await listening
+    assert "lost" in heard.error if heard.error else heard.answer == words(200)
+
+
+async def test_the_agent_is_found_and_beats_again_after_an_outage(standin, start_host, nats_server):
+    await start_host(standin)
+    await restart(nats_server, away_s=3)
+    async with calling(nats_server.url) as caller:
+        beats = await caller.nc.subscribe("agents.hb.df.*.*")
+        assert (await caller.ask("@tokens 1")).answer == "w0 "
+        assert json.loads((await beats.next_msg(30)).data)["gateway_reachable"]
+
+
+async def test_callers_on_both_sides_hear_from_us_while_the_model_is_silent(standin, start_host, nats_server):
+    await start_host(standin, "--namespace", "dev", "--deerflow-timeout-s", 2)
+    async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
+        path = await orchestrator.dispatch(neuron="deerflow", input={"prompt": "@sleep 16"})
+        chunks = [message async for message in caller.agent.prompt("@sleep 16", timeout=12)]
+        assert chunks[-1].status.startswith("summary:")
+        kinds = [(await path.wait_for(SignalType.CONTEXT_SYNC, 5)).payload["snapshot"]["kind"] for _ in range(2)]
+        assert kinds == ["run", "keepalive"] and "echo" in output_of(await path.wait(30))["response"]
+
+
+async def test_sigterm_finishes_short_runs_and_leaves_long_ones_going(standin, start_host, nats_server):
+    host = await start_host(standin, "--drain-s", 3, "--namespace", "dev", "--max-runs", 3)
+    async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
+        (_, short), (_, long) = caller.begin("@tokens 30 0.05"), caller.begin("@tokens 140 0.05")
+        workflow = asyncio.create_task(dispatch(orchestrator, prompt="@sleep 60"))
+        await until(lambda: len(standin.runs) == 3)
+        waiting, queued = caller.begin("queued")
+        await until(lambda: waiting.statuses)
+        host.terminate()
+        assert ((await queued).code, (await caller.ask("new")).code) == (429, 429)
+        assert (await dispatch(orchestrator, prompt="new")).payload["recoverable"]
+        assert (await short).answer == words(30)
+        cut_off = await long
+        assert cut_off.code == 500 and "shut down" in cut_off.error and f"/result {cut_off.handle}" in cut_off.error
+        assert (await workflow).payload["code"] == "SHUTTING_DOWN"
+        assert await asyncio.to_thread(host.process.wait, 30) == 0 and "Traceback" not in host.log
+        await start_host(standin)
+        assert (await caller.ask(f"/result {cut_off.handle}")).answer == words(140)
+    assert sorted(run.status for run in standin.runs) == ["running", "success", "success"]
+
+
+async def test_a_draining_host_leaves_new_work_to_its_replica(standin, start_host, nats_server):
+    leaving = await start_host(standin, "--namespace", "dev")
+    async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
+        heard, listening = caller.begin("@tokens 120 0.05")
+        await until(lambda: heard.text)
+        await start_host(standin, "--namespace", "dev")
+        leaving.terminate()
+        await asyncio.sleep(1.5)  # it first asks who else is there
+        for _ in range(10):
+            assert (await caller.ask("@tokens 1")).answer == "w0 "
+            assert output_of(await dispatch(orchestrator, prompt="@tokens 1"))["response"] == "w0 "
+        assert (await listening).answer == words(120)
+
+
+@pytest.mark.parametrize("prompt", ["@sleep 60", "@tokens 900 0.05"])
+async def test_a_vanished_callers_run_is_cancelled(standin, start_host, nats_server, prompt):
+    await start_host(standin, "--caller-grace-s", 1)
+    async with calling(nats_server.url) as caller:
+        heard, listening = caller.begin(prompt)
+        await until(lambda: heard.statuses)
+        listening.cancel()
+    await until(lambda: standin.runs[0].status == "interrupted")
+
+
+async def test_a_vanished_callers_run_goes_on_for_one_who_follows_it(standin, start_host, nats_server):
+    hosts = await asyncio.gather(*(start_host(standin, "--caller-grace-s", 2) for _ in range(2)))
+    async with calling(nats_server.url) as follower:
+        async with calling(nats_server.url) as caller:
+            heard, listening = caller.begin("@tokens 120 0.05")
+            await until(lambda: heard.text)
+            listening.cancel()
+        assert (await follower.ask(f"/result {heard.handle}")).answer == words(120)
+    assert any("outcome=handed_over" in host.log for host in hosts)
+
+
+async def test_a_detached_run_outlives_a_follower_who_vanishes(standin, start_host, nats_server):
+    await start_host(standin, "--caller-grace-s", 0.4)
+    async with calling(nats_server.url) as caller:
+        heard, listening = caller.begin(f"/result {(await caller.ask('/detach @tokens 60 0.05')).handle}")
+        await until(lambda: heard.text)
+        listening.cancel()
+    assert await until(lambda: standin.runs[0].status != "running" and standin.runs[0].status) == "success"

@@ -1,0 +1,77 @@
+"""Traffic recorded from real Gateways. The expected results are model-labelled."""
+
+import asyncio
+import json
+import random
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cosmo_deerflow.errors import ModelFailed, RunCancelled, RunFailed
+from cosmo_deerflow.events import MESSAGE_SEPARATOR, Plan, Reasoning, Text, ToolResult
+from cosmo_deerflow.synapse import questions
+from tests.gateway.replay import follow, text_of
+from tests.harness.processes import SHARED
+
+STREAMS = sorted(SHARED.glob("gateway-recordings/*/*.sse"))
+recordings = pytest.mark.parametrize("path", STREAMS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+
+
+async def replay(path, split=lambda data: [data]):
+    recording = json.loads(path.with_suffix(".json").read_text())
+    files = [path, *(path.with_name(join["file"]) for join in recording.get("joins", []))]
+    connections = [split(file.read_bytes()) for file in files]
+    return recording["expect"], *await follow(connections, recording["run"], recording.get("state"))
+
+
+@recordings
+async def test_a_recording_gives_its_expected_result(path):
+    expect, events, result = await replay(path)
+    # The labels join the model's tokens. We also set messages apart, and send DeerFlow's notices.
+    spoken = "".join(e.delta.removeprefix(MESSAGE_SEPARATOR) if i else e.delta for i, e in enumerate(_texts(events)))
+    assert spoken.startswith(expect["streamed_text"])
+    notice = spoken.removeprefix(expect["streamed_text"])
+    assert (expect["final_text"] or "").endswith(notice)
+
+    seen = {
+        "tools": [event.name for event in events if isinstance(event, ToolResult)],
+        "reasoning": "".join(event.delta for event in events if isinstance(event, Reasoning)),
+        "todos": next((event.steps for event in reversed(events) if isinstance(event, Plan)), None),
+    }
+    match expect["outcome"]:
+        case "cancelled":
+            assert isinstance(result, RunCancelled)
+        case "error":
+            assert isinstance(result, ModelFailed | RunFailed)
+            assert expect["error"] in result.message and expect.get("error_name", "") in result.message
+            assert "/srv/" not in result.message
+        case "answer":
+            assert (result.answer, result.question) == (expect["final_text"], None)
+            assert text_of(events).endswith(result.answer)
+            seen |= {"artifacts": list(result.files), "usage": asdict(result.usage)}
+        case _:
+            seen |= {"question": result.question.question} | questions.structure(result.question)
+    assert {key: seen[key] for key in expect if key in seen} == {key: expect[key] for key in expect if key in seen}
+
+
+def _texts(events):
+    return [event for event in events if isinstance(event, Text)]
+
+
+@recordings
+@settings(max_examples=8)
+@given(seed=st.integers(), most=st.sampled_from([3, 50, 2000]))
+def test_it_does_not_matter_where_the_bytes_are_split(path, seed, most):
+    def split(data):
+        sizes, at, parts = random.Random(seed), 0, []
+        while at < len(data):
+            parts.append(data[at : (at := at + sizes.randint(1, most * (1 + len(data) // 20_000)))])
+        return parts
+
+    def digest(events, result):
+        others = [event for event in events if not isinstance(event, Text | Reasoning)]
+        return text_of(events), others, str(result)
+
+    assert digest(*asyncio.run(replay(path, split))[1:]) == digest(*asyncio.run(replay(path))[1:])

@@ -1,0 +1,159 @@
+"""Leaving a run and coming back, as a caller who sends only text."""
+
+import asyncio
+import os
+from datetime import UTC, datetime, timedelta
+
+import psutil
+import pytest
+
+from cosmo_deerflow.testing import StandInGateway
+from tests.harness.callers import calling, until, unwrapped, words
+from tests.harness.gateways import GatewayAt
+
+
+async def test_a_detached_run_is_followed_live_and_read_again_later(caller):
+    detached = await caller.ask("/detach @tokens 20 0.05")
+    assert detached.answer == detached.handle
+    assert (await caller.ask(f"/result {detached.handle}")).answer == words(20)
+    assert (await caller.ask(f"/result {detached.handle}")).answer == words(20)
+
+
+async def test_a_result_outlives_its_host_and_later_turns(gateway, start_host, nats_server):
+    host = await start_host(gateway)
+    async with calling(nats_server.url) as caller:
+        first = await caller.ask("@artifact")
+        second = await caller.ask(f"/detach /continue {first.conversation} @tokens 20 0.05")
+        host.kill()
+        await start_host(gateway)
+        later, again = await caller.ask(f"/result {second.handle}"), await caller.ask(f"/result {first.handle}")
+    assert (later.answer, later.files) == (words(20), {})
+    assert (again.answer, again.files, again.conversation) == (first.answer, first.files, first.conversation)
+
+
+@pytest.mark.parametrize("version", ["2.0", "2.1"])
+async def test_summarization_loses_no_result(start_host, nats_server, version):
+    async with StandInGateway(version=version) as standin:
+        await start_host(standin)
+        async with calling(nats_server.url) as caller:
+            first = await caller.ask("@artifact")
+            [thread_id] = standin.threads
+            standin.summarize(thread_id)
+            own = await caller.ask(f"/result {first.handle}", stream=False)
+            await caller.ask(f"/continue {first.conversation} @tokens 3")
+            standin.summarize(thread_id)
+            after = await caller.ask(f"/result {first.handle}", stream=False)
+    assert [(heard.answer, heard.files) for heard in (own, after)] == [("Report ready.", first.files)] * 2
+
+
+async def test_a_run_that_failed_at_its_start_is_not_given_the_answer_before_it(gateway, start_host, nats_server):
+    await start_host(gateway, "--allowed-assistants", "ghost")
+    async with calling(nats_server.url) as caller:
+        first = await caller.ask("hello")
+        failed = await caller.ask(f"/continue {first.conversation} /assistant ghost hi")
+        again = await caller.ask(f"/result {failed.handle}")
+    assert (failed.code, again.code, again.text) == (500, 500, "")
+
+
+async def test_a_failed_runs_result_is_its_failure(caller):
+    failed = await caller.ask("/detach @fail 401")
+    for _ in ("live", "stored"):
+        assert "401" in (await caller.ask(f"/result {failed.handle}")).error
+
+
+async def test_a_detached_runs_question_is_asked_of_whoever_returns(caller):
+    detached = await caller.ask("/detach @options")
+    assert unwrapped((await caller.ask(f"/result {detached.handle}", replies=["1"])).answer).endswith("PostgreSQL")
+    answered = await caller.ask(f"/result {detached.handle}")
+    assert not answered.questions and "Which database?" in answered.answer
+
+
+async def test_stop_cancels_the_run_for_its_caller_and_for_later_results(caller):
+    heard, listening = caller.begin("@tokens 600 0.05")
+    await until(lambda: heard.text)
+    assert (await caller.ask(f"/stop {heard.handle}")).answer == "The run is stopped."
+    assert "stopped" in (await listening).error
+    assert "stopped" in (await caller.ask(f"/result {heard.handle}")).error
+
+
+async def test_stop_says_so_if_the_run_had_finished(caller):
+    done = await caller.ask("hello")
+    assert (await caller.ask(f"/stop {done.handle}")).answer == "The run had already finished."
+
+
+async def test_a_busy_conversation_refuses_through_any_replica(gateway, start_host, nats_server):
+    await asyncio.gather(start_host(gateway), start_host(gateway))
+    async with calling(nats_server.url) as caller:
+        heard, listening = caller.begin("@tokens 60 0.05")
+        await until(lambda: heard.text)
+        refused = await asyncio.gather(*(caller.ask(f"/continue {heard.conversation} hi") for _ in range(8)))
+        assert {other.code for other in refused} == {409}
+        assert (await listening).answer == words(60)
+
+
+async def test_handles_and_keys_work_only_on_their_own_subject(gateway, caller, start_host, nats_server):
+    mine = await caller.ask("hello")
+    await start_host(gateway)
+    async with calling(nats_server.url) as other:
+        for text in (f"/result {mine.handle}", f"/stop {mine.handle}", f"/continue {mine.conversation} hi"):
+            assert (await other.ask(text)).code == 404
+
+
+async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, start_host, nats_server):
+    host = psutil.Process((await start_host(standin)).process.pid)
+    async with calling(nats_server.url) as caller:
+        handle = (await caller.ask("@artifact 1")).handle
+        [thread] = standin.threads.values()
+        thread.outputs["report.md"] = report = os.urandom(50 << 20)
+        before = peak = host.memory_info().rss
+        announced = await caller.ask(f"/result {handle}")
+        assert announced.details("file") == [{"filename": "report.md", "size": len(report)}]
+        assert f"/file {handle} 0 report.md" in announced.answer
+        got = bytearray()
+        while len(got) < len(report):
+            got += (await caller.ask(f"/file {handle} {len(got)} report.md")).files["report.md"]
+            peak = max(peak, host.memory_info().rss)
+        assert got == report and peak - before < 20 << 20
+        assert (await caller.ask(f"/file {handle} {len(report) + 1} report.md")).code == 400
+        assert (await caller.ask(f"/file {handle} 0 ../uploads/x")).code == 404
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff\r\n\x00", None])
+async def test_a_file_comes_as_it_is_now(standin, start_host, nats_server, content):
+    await start_host(standin)
+    async with calling(nats_server.url) as caller:
+        handle = (await caller.ask("@artifact 1")).handle
+        [thread] = standin.threads.values()
+        thread.outputs.clear()
+        thread.outputs |= {} if content is None else {"report.md": content}
+        heard = await caller.ask(f"/result {handle}")
+    assert (heard.files, "does not exist" in heard.answer) == (thread.outputs, content is None)
+
+
+async def test_an_upload_goes_through_the_object_store_and_is_deleted(gateway, run_command, shared_nats):
+    flags = ["--nats-url", shared_nats.url, "--owner", "objects", "--object-store", "uploads"]
+    await run_command("start", *flags, env=gateway.env)
+    async with calling(shared_nats.url, owner="objects") as caller:
+        store = await caller.nc.jetstream().object_store(caller.agent.metadata["object_store"])
+        await store.put("big", b"x" * (50 << 20))
+        await store.put("small", b"noted")
+        objects = [{"filename": "big.bin", "object": "big"}, {"filename": "n.txt", "object": "small"}]
+        heard = await caller.ask("@read n.txt", objects=objects)
+        assert heard.answer == "FILE: noted"
+        assert "no object 'big'" in (await caller.ask("again", objects=objects)).error
+        assert (await store.status()).size < 10_000
+
+
+async def test_only_our_own_idle_threads_are_deleted(standin, start_host, nats_server):
+    await start_host(standin, "--delete-threads-after-days", 0.00003)
+    await asyncio.to_thread(GatewayAt(standin.url).call, "POST", "/api/threads", json={"thread_id": "theirs"})
+    async with calling(nats_server.url) as caller:
+        await caller.ask("hello")
+        await caller.ask("/detach @sleep 60")
+    idle, busy = (run.thread_id for run in standin.runs)
+    for thread in standin.threads.values():
+        thread.updated_at = datetime.now(UTC) - timedelta(days=1)
+    await until(lambda: idle not in standin.threads)
+    sweeps = standin.requests[search := ("POST", "/api/threads/search")]
+    await until(lambda: standin.requests[search] > sweeps + 3)
+    assert set(standin.threads) == {"theirs", busy}
