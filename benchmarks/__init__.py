@@ -1,0 +1,1 @@
+"""Measures cosmo-deerflow beside Synadia's DeerFlow channel. Run `python -m benchmarks`."""

@@ -1,0 +1,140 @@
+"""Three ways to send a prompt, each giving the time to the first token and the text."""
+
+import asyncio
+import json
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import nats
+from cosmonapse import Dendrite, Signal, SignalType, connect_synapse
+from nats.aio.msg import Msg
+
+from cosmo_deerflow.gateway.request import run_body
+
+
+@dataclass
+class Answer:
+    sent_at: float = field(default_factory=time.perf_counter)
+    first_token_s: float = 0
+    parts: list[str] = field(default_factory=list)
+    conversation: str | None = None
+
+    def add(self, text: str) -> None:
+        if text:
+            self.first_token_s = self.first_token_s or time.perf_counter() - self.sent_at
+            self.parts.append(text)
+
+
+class SynadiaCaller:
+    """Plain nats-py. The stock client spends more on a chunk than either host, and would hide both."""
+
+    def __init__(self, nc: nats.NATS, address: str) -> None:
+        self._nc, self._subject = nc, f"agents.prompt.{address}"
+        self._inbox = nc.new_inbox()
+        self._open: dict[str, tuple[Answer, asyncio.Future[None]]] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, nats_url: str, address: str) -> AsyncIterator["SynadiaCaller"]:
+        caller = cls(await nats.connect(nats_url), address)
+        await caller._nc.subscribe(f"{caller._inbox}.*", cb=caller._on_chunk)
+        async with asyncio.timeout(30):
+            while True:
+                with suppress(nats.errors.NoRespondersError):
+                    await caller._nc.request(f"agents.status.{address}", timeout=5)
+                    break
+                await asyncio.sleep(0.05)
+        try:
+            yield caller
+        finally:
+            await caller._nc.close()
+
+    async def ask(self, prompt: str) -> Answer:
+        reply, done = f"{self._inbox}.{secrets.token_hex(8)}", asyncio.get_running_loop().create_future()
+        self._open[reply] = (answer := Answer()), done
+        await self._nc.publish(self._subject, prompt.encode(), reply=reply)
+        await asyncio.wait_for(done, 300)
+        return answer
+
+    async def _on_chunk(self, message: Msg) -> None:
+        answer, done = self._open[message.subject]
+        if message.headers:
+            answer.add(f"[{message.headers}]")  # which makes the answer inexact
+        elif not message.data:
+            del self._open[message.subject]
+            done.set_result(None)
+        elif (chunk := json.loads(message.data))["type"] == "response":
+            answer.add(chunk["data"])
+        elif chunk["data"].startswith("run:"):
+            answer.conversation = json.loads(chunk["data"][4:])["conversation"]
+
+
+class WorkflowCaller:
+    """A stock orchestrator Dendrite on NATS."""
+
+    def __init__(self, dendrite: Dendrite) -> None:
+        self._dendrite = dendrite
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, nats_url: str, namespace: str) -> AsyncIterator["WorkflowCaller"]:
+        synapse = await connect_synapse(nats_url)
+        async with Dendrite(synapse=synapse, namespace=namespace, heartbeat_s=0) as dendrite, asyncio.timeout(600):
+            while True:
+                with suppress(TimeoutError):
+                    await dendrite.dispatch_and_wait(neuron="deerflow", input={"action": "models"}, timeout_s=0.5)
+                    break
+            yield cls(dendrite)
+        await synapse.close()
+
+    async def ask(self, prompt: str) -> Answer:
+        streamed = Answer()
+
+        def on_progress(signal: Signal) -> None:
+            streamed.add(signal.payload["snapshot"].get("delta", ""))
+
+        async with await self._dendrite.dispatch(neuron="deerflow", input={"prompt": prompt, "stream": True}) as path:
+            path.on(SignalType.CONTEXT_SYNC)(on_progress)
+            output = (await path.wait(300)).payload.get("output", {})
+        streamed.add(" ")  # the output may overtake every delta
+        streamed.parts = [output.get("response", "")]
+        return streamed
+
+
+class Floor:
+    """A bare client on the Gateway, which reads the stream that we read. Its clock starts once the
+    thread exists, so making one counts against the hosts."""
+
+    _MODEL_TOKEN = re.compile(rb'^data: \[\{"content": ("[^"]*").*"langgraph_node": "model"', re.MULTILINE)
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, gateway: dict[str, str]) -> AsyncIterator["Floor"]:
+        jar, connector = aiohttp.CookieJar(unsafe=True), aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(gateway["DEERFLOW_URL"], cookie_jar=jar, connector=connector) as session:
+            if "DEERFLOW_USERNAME" in gateway:
+                form = {"username": gateway["DEERFLOW_USERNAME"], "password": gateway["DEERFLOW_PASSWORD"]}
+                async with session.post("/api/v1/auth/login/local", data=form, raise_for_status=True) as login:
+                    session.headers["X-CSRF-Token"] = login.cookies["csrf_token"].value
+            yield cls(session)
+
+    async def ask(self, prompt: str) -> Answer:
+        async with self._session.post("/api/threads", json={}, raise_for_status=True) as made:
+            thread: dict[str, Any] = await made.json()
+        body = run_body(prompt, history=[], uploads=[], mode="flash", model=None, assistant="lead_agent", metadata={})
+        answer, rest = Answer(), b""
+        async with self._session.post(f"/api/threads/{thread['thread_id']}/runs/stream", json=body) as stream:
+            async for data in stream.content.iter_any():
+                lines, _, rest = (rest + data).rpartition(b"\n")
+                for token in self._MODEL_TOKEN.findall(lines):
+                    answer.add(json.loads(token))
+        return answer
