@@ -16,6 +16,7 @@ import click
 from cosmonapse import Dendrite, SignalType
 from synadia_ai.agents import Agent, Agents, NatsAgentError, Query, ResponseChunk
 
+from cosmo_deerflow.cli.client.inert import inert
 from cosmo_deerflow.errors import BridgeError, one_line
 from cosmo_deerflow.settings import Settings
 
@@ -26,7 +27,6 @@ FILE = "Write a short note on NATS to report.md, and present that file to me.\n@
 ANY_ANSWER = "Use your own judgement."
 MAX_QUESTIONS = 3
 STEP_TIMEOUT_S = 600
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Declined(BridgeError):
@@ -42,13 +42,13 @@ class Heard:
 
 
 class Page:
-    """Indented output, with the control characters taken out: most of it is a model's."""
+    """Indented output, made harmless to a terminal: most of it is a model's."""
 
     def __init__(self) -> None:
         self._in_line = False
 
     def text(self, text: str, colour: str | None = None) -> None:
-        for part in re.findall(r"[^\n]*\n|[^\n]+", _CONTROL.sub("", text)):
+        for part in re.findall(r"[^\n]*\n|[^\n]+", inert(text)):
             click.secho(part if self._in_line else f"   {part}", fg=colour, nl=False)
             self._in_line = not part.endswith("\n")
 

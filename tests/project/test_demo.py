@@ -107,7 +107,7 @@ def test_a_person_answers_at_a_terminal_and_the_models_echo_cannot_drive_it():
         os.write(keyboard, "Duck\x1b]0;title\x07\x9b2JDB\n".encode())
         rest = demo.stdout.read().decode()
         assert demo.wait() == 0
-    assert "echo: Duck]0;title2JDB\n" in rest
+    assert "echo: Duck\ufffd]0;title\ufffd\ufffd2JDB\n" in rest
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
