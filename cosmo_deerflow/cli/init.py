@@ -16,7 +16,7 @@ from cosmo_deerflow import DeerFlowAxon
 
 AXON = DeerFlowAxon(neuron_id="deerflow")
 '''
-# In the shape that Genesis writes, so that it can later rename or remove the node.
+# A node of its own, as `cosmo init` and Genesis give each Neuron.
 BUILDER = """\
 from neurons import deerflow
 
@@ -67,7 +67,7 @@ def _steps_left(project: Path) -> list[tuple[str, str]]:
     return [
         *steps,
         (
-            "Say where DeerFlow is. If it has a login, set DEERFLOW_USERNAME and DEERFLOW_PASSWORD too:",
+            "Where brain.py will run, set DeerFlow's URL (with a login, DEERFLOW_USERNAME and DEERFLOW_PASSWORD too):",
             "export DEERFLOW_URL=http://localhost:2026",
         ),
         (
