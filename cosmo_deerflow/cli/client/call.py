@@ -20,6 +20,7 @@ from cosmo_deerflow.cli.client.output import Output
 from cosmo_deerflow.cli.client.records import End, Record
 from cosmo_deerflow.cli.client.uploads import Uploads
 from cosmo_deerflow.errors import BadInput, BridgeError, NotFound, Overloaded, PartLost, Unreachable
+from cosmo_deerflow.synadia.client import AgentClient
 from cosmo_deerflow.synapse import questions
 
 REFETCH_PAUSES_S = (1, 2, 4, 8)  # long enough, together, for a host to be started again
@@ -94,9 +95,10 @@ class Call:
 
     async def _follow(self, envelope: Envelope) -> End:
         self.was_sent = True
+        client = self.peer.opener
         for pause_s in REFETCH_PAUSES_S:
             try:
-                return await self._listen(envelope)
+                return await self._listen(client, envelope)
             except BridgeError as error:
                 if not self._is_passing(error):
                     raise
@@ -106,19 +108,19 @@ class Call:
                 self._output.doing("Fetching the result again")
                 await self.peer.link.settled()
                 await asyncio.sleep(0 if isinstance(error, PartLost) else pause_s)
-            envelope = Envelope(prompt=f"/result {self.handle}", **self._stream)
-        return await self._listen(envelope)
+            client, envelope = self.peer.client, Envelope(prompt=f"/result {self.handle}", **self._stream)
+        return await self._listen(client, envelope)
 
     def _is_passing(self, error: BridgeError) -> bool:
         """Whether the run itself may be whole, or still going."""
         offered = error.code == "SYNADIA_500" and _OFFER.search(error.message)
         return self.peer.is_deerflow and bool(offered or (self.handle and error.code in _PASSING))
 
-    async def _listen(self, envelope: Envelope) -> End:
+    async def _listen(self, client: AgentClient, envelope: Envelope) -> End:
         hearing = Hearing(is_deerflow=self.peer.is_deerflow, message_numbers=self._numbers)
         has_replied = False
         self._output.doing("")
-        async with aclosing(self.peer.client.prompt(envelope)) as messages:
+        async with aclosing(client.prompt(envelope)) as messages:
             async for message in messages:
                 if isinstance(message, StatusChunk):
                     self._show(hearing.status(message.status))

@@ -25,7 +25,11 @@ LOCAL_URL = "nats://127.0.0.1:4222"  # where `start --local` listens
 
 @dataclass(frozen=True, slots=True)
 class Peer:
+    """`client` is tied to the agent found, whoever else appears later. `opener` sends the first prompt, since it
+    needs no new discovery for that."""
+
     link: Link
+    opener: AgentClient
     client: AgentClient
     agent: Agent
 
@@ -57,18 +61,19 @@ def nats_options(settings: NatsOptions) -> NatsOptions:
 async def reach(link: Link, settings: Settings, stack: AsyncExitStack) -> Peer:
     nc = await link.connect()
     # Only the owner is left open: a named session is shared, so nobody should land in one unasked.
-    address = (
-        f"{settings.agent}.{slug(settings.owner) if settings.owner else '*'}.{slug(settings.session or 'default')}"
+    owner = slug(settings.owner) if settings.owner else "*"
+    finder = AgentClient(nc, f"{settings.agent}.{owner}.{slug(settings.session or 'default')}")
+    stack.push_async_callback(finder.aclose)
+    agent = (await finder.find())[0]
+    # Only where it is wanted: callers on older servers cannot sign at all.
+    must_sign = agent.min_sender_trust == "signed"
+    if settings.owner and not must_sign:
+        return Peer(link, finder, finder, agent)
+    client = AgentClient(
+        nc, address_of(agent), _identity(nats_options(settings), address_of(agent)) if must_sign else None
     )
-    client = AgentClient(nc, address)
     stack.push_async_callback(client.aclose)
-    agent = (await client.find())[0]
-    # Only where it is wanted: older servers cannot sign at all.
-    if agent.min_sender_trust == "signed":
-        client = AgentClient(nc, address_of(agent), _identity(nats_options(settings), address_of(agent)))
-        stack.push_async_callback(client.aclose)
-        await client.find()
-    return Peer(link, client, agent)
+    return Peer(link, client if must_sign else finder, client, agent)
 
 
 def _identity(options: NatsOptions, address: str) -> Identity:

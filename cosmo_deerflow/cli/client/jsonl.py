@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from cosmo_deerflow.cli.client.records import RECORD, VERSION, End, Record, Start
-from cosmo_deerflow.errors import BadInput, first_problem, quoted
+from cosmo_deerflow.errors import BadInput, first_problem
 
 MAX_LINE_BYTES = 64 << 20
 # JSON allows these bare, but terminals obey some of them, and line readers split on others.
@@ -62,12 +62,12 @@ def _parsed(line: bytes) -> Record | None:
         value = from_json(text, allow_inf_nan=False)
     except ValueError as error:
         cause = str(error).replace(" at line 1 column", " at column")
-        raise ValueError(f"not one whole JSON record, so the file is damaged or cut short ({cause})") from None
+        raise ValueError(f"the file is damaged, cut short, or not one JSON record a line ({cause})") from None
     if not isinstance(value, dict):
         raise ValueError("not a record: each line must be one JSON object")
     # Before validation, since another version may have other fields.
-    if value.get("type") == "start" and (version := value.get("version", VERSION)) != VERSION:
-        raise ValueError(f"the record has version {quoted(version)}, and this release reads {VERSION}: upgrade")
+    if value.get("type") == "start" and isinstance(version := value.get("version"), int) and version != VERSION:
+        raise ValueError(f"the record has version {version}, and this release reads {VERSION}: upgrade")
     try:
         return RECORD.validate_python(value)
     except ValidationError as error:

@@ -14,7 +14,7 @@ from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError
 from cosmo_deerflow.settings import Settings
 from cosmo_deerflow.synapse.link import Link
 
-NOT_SENT = "Nothing was sent."
+CHECK_S = 0.5
 
 
 async def _race(task: asyncio.Task[Any], *others: Callable[[], Awaitable[Any]]) -> None:
@@ -52,16 +52,23 @@ class Lifetime:
             stack.push_async_callback(self._link.aclose)
             stack.push_async_callback(_cancel, asyncio.create_task(self._output.animate()))
             work = asyncio.create_task(self._work(stack))
-            await _race(work, self._first_press.wait, self._link.closed.wait)
+            await _race(work, self._first_press.wait, self._until_cut_off)
             if work.done() and not self._first_press.is_set():
                 return work.result()
             if self._first_press.is_set():
                 return await self._interrupt(work)
             await _cancel(work)
-            reason = f"NATS at {self._link.servers} closed the connection for good"
+            reason = f"NATS at {self._link.servers} closed the connection, and did not come back"
             if self._call is None:
                 return End(outcome="failed", reason=reason)
-            return self._call.end("failed", reason=reason, resumable=True)
+            return self._call.end("failed", reason=reason, resumable=self._call.peer.is_deerflow)
+
+    async def _until_cut_off(self) -> None:
+        """The Link would try for ever, but a script needs an end. By then a host gives up on its caller too."""
+        away_s = 0.0
+        while away_s <= self._settings.caller_grace_s and not self._link.closed.is_set():
+            await asyncio.sleep(CHECK_S)
+            away_s = away_s + CHECK_S if self._link.nc.is_reconnecting else 0
 
     def _on_press(self) -> None:
         (self._second_press if self._first_press.is_set() else self._first_press).set()
@@ -82,7 +89,7 @@ class Lifetime:
             await _race(work, call.settled.wait, self._second_press.wait)
         await _cancel(work)
         if call is None or not call.was_sent:
-            return End(outcome="interrupted", reason=NOT_SENT)
+            return End(outcome="interrupted", reason="Nothing was sent.")
         if not call.peer.is_deerflow:
             return call.end("interrupted", reason="This agent has no way to stop a prompt, so it may go on.")
         if call.handle is None or not call.settled.is_set():

@@ -13,6 +13,7 @@ from cosmo_deerflow.synapse import questions
 RUNNING, DONE, FAILED, WAITING = ("▸", "cyan"), ("✓", "green"), ("✗", "red"), ("○", "dim")
 Mark = tuple[str, str]
 MAX_DETAIL_CHARS = 200
+_SANDBOX = "/mnt/user-data/"  # DeerFlow's paths all begin so
 _TELLING_INPUTS = ("query", "url", "path", "filepaths", "command", "description")
 
 
@@ -32,7 +33,8 @@ def note(text: str, style: str = "dim") -> Text:
 
 def tool(use: records.ToolUse, mark: Mark) -> Text:
     value = next((use.input[key] for key in (*_TELLING_INPUTS, *use.input) if use.input.get(key)), "")
-    return _row(mark, use.name, ", ".join(map(str, value)) if isinstance(value, list) else str(value))
+    values = value if isinstance(value, list) else [value]
+    return _row(mark, use.name, ", ".join(str(one).removeprefix(_SANDBOX) for one in values))
 
 
 def subagent(record: records.Subagent) -> Text:

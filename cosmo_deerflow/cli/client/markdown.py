@@ -1,9 +1,12 @@
 """Markdown that is still arriving. A finished block is rendered once, so the work stays linear."""
 
+from typing import ClassVar
+
 from markdown_it import MarkdownIt
-from rich.console import Console, RenderableType
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import Markdown, TableElement
 from rich.segment import Segment
+from rich.table import Table
 from rich.text import Text
 
 from cosmo_deerflow.cli.client.inert import inert
@@ -11,12 +14,26 @@ from cosmo_deerflow.cli.client.inert import inert
 Lines = list[list[Segment]]
 
 LONG_BLOCK_CHARS = 6000
-# Rich would drop HTML, and a link's definition may come long after its use: both are shown as written.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
+# Rich would drop HTML and an image's address, and a link's definition may come long after its use: all show as text.
+_PARSER = MarkdownIt("js-default").disable(["reference", "image"])
+
+
+class _WholeTable(TableElement):
+    """Rich would cut off what does not fit a cell, such as a source's address."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for part in super().__rich_console__(console, options):
+            for column in part.columns if isinstance(part, Table) else []:
+                column.overflow = "fold"
+            yield part
+
+
+class _Markdown(Markdown):
+    elements: ClassVar = Markdown.elements | {"table_open": _WholeTable}
 
 
 def _markdown(text: str) -> Markdown:
-    markdown = Markdown("", hyperlinks=False)  # a hyperlink could hide where it leads
+    markdown = _Markdown("", hyperlinks=False)  # a hyperlink could hide where it leads
     markdown.parsed = _PARSER.parse(text)
     tokens = list(markdown.parsed)
     while tokens:
@@ -30,7 +47,8 @@ def _markdown(text: str) -> Markdown:
 
 def _trimmed(console: Console, renderable: RenderableType) -> Lines:
     lines = console.render_lines(renderable, pad=False)
-    filled = [at for at, line in enumerate(lines) if any(segment.text for segment in line)]
+    # A table has blank edges, which go. A code block has painted ones, which stay.
+    filled = [at for at, line in enumerate(lines) if any(s.text.strip() or (s.style and s.style.bgcolor) for s in line)]
     return lines[filled[0] : filled[-1] + 1] if filled else []
 
 

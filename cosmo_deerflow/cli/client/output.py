@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
 from typing import IO
 
+import click
 from rich.console import Console
 
 from cosmo_deerflow.cli.client import lines, records
@@ -20,8 +22,13 @@ COMMAND = "cosmo-deerflow ask"
 
 
 def write_stdout(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise  # click ends quietly, as `| head` expects
+    except OSError as error:
+        raise click.ClickException(f"stdout cannot be written: {error.strerror}") from None
 
 
 def _console(file: IO[str]) -> Console:
@@ -37,7 +44,7 @@ class View:
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
         self.shows_text = sys.stdout.isatty() and not as_json
         self.console = _console(sys.stdout if self.shows_text else sys.stderr)
-        self.is_interactive = may_ask and sys.stdin.isatty() and self.console.is_terminal
+        self.is_interactive = may_ask and os.isatty(0) and self.console.is_terminal
         self.as_json = as_json
         is_live = self.console.is_terminal and not self.console.is_dumb_terminal and not as_json
         self.screen = Screen(self.console, is_live=is_live, is_interactive=self.is_interactive, command=command)
@@ -63,8 +70,8 @@ class View:
             # Held back until now, so that a pipe never gets half an answer.
             text = f"{inert_line(end.handle or '')}\n" if end.outcome == "detached" else end.answer or ""
             write_stdout(text.encode())
-            if text and not text.endswith("\n") and self.console.is_terminal:
-                self.console.print()  # the pipe may end on this terminal too
+            if text and not text.endswith("\n"):
+                self.console.print()  # on stderr, which may end up in the same place
         self.screen.show(end)
 
 

@@ -41,7 +41,7 @@ class _Export:
         self._open: str | None = None  # the assistant message that is being streamed
         self._number: int | None = None
         self._calls = 0  # in the open message
-        self._of_this_run: list[str] = []
+        self._refetched: list[str] = []  # the messages that a refetch would replace
         self._tool_names: dict[str, str] = {}
         self._state: dict[str, Any] = {}
 
@@ -59,6 +59,8 @@ class _Export:
                 call = {"index": self._calls, "id": record.id, "name": record.name}
                 self._calls += 1
                 yield self._chunk(record, "", toolCallChunks=[call | {"arguments": json.dumps(record.input)}])
+                # Its results stay, so a refetch must not remove it.
+                self._refetched = [message_id for message_id in self._refetched if message_id != self._open]
             case records.ToolResult():
                 yield from self._close()
                 output = record.output or ""
@@ -71,17 +73,17 @@ class _Export:
                     toolStatus="error" if record.is_error else "success",
                 )
             case records.Retry() | records.Refetch():
-                void = self._of_this_run if isinstance(record, records.Refetch) else [self._open] if self._open else []
+                void = self._refetched if isinstance(record, records.Refetch) else [self._open] if self._open else []
                 yield from self._close()
                 yield from (_message("remove", message_id) for message_id in void)
-                self._of_this_run = [message_id for message_id in self._of_this_run if message_id not in void]
+                self._refetched = [message_id for message_id in self._refetched if message_id not in void]
                 yield _custom(record)
             case records.Plan():
                 self._state["todos"] = [step.model_dump() for step in record.steps]
                 yield self._values()
             case records.Question():
                 yield from self._close()
-                self._of_this_run = []
+                self._refetched = []
                 yield self._values(_interrupt(record))
             case records.End():
                 yield from self._close()
@@ -94,7 +96,7 @@ class _Export:
     def _chunk(self, record: records.Record, text: str, **more: Any) -> Part:
         if self._open is None:
             self._open = f"message-{record.seq}"
-            self._of_this_run.append(self._open)
+            self._refetched.append(self._open)
         return _message("assistant_chunk", self._open, text, **more)
 
     def _close(self) -> Iterator[Part]:
