@@ -1,0 +1,144 @@
+"""What is decided without a server: arguments, chunks as records, Markdown."""
+
+import io
+import itertools
+import json
+
+import click
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from cosmo_deerflow.cli.ask import ask
+from cosmo_deerflow.cli.client.connection import nats_options
+from cosmo_deerflow.cli.client.hearing import Hearing
+from cosmo_deerflow.cli.client.markdown import MarkdownStream
+from cosmo_deerflow.errors import PartLost
+from cosmo_deerflow.synapse.options import NatsOptions
+from tests.client.running import CONTROLS
+from tests.harness.processes import free_port
+
+DOCUMENT = """# Title
+
+A paragraph with **bold**, List<String> and a [link](http://example.com).
+
+1. one
+
+2. two
+   - nested
+
+```python
+x = 1
+
+y = 2
+```
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+[1]: http://example.com/source
+"""
+
+
+@pytest.mark.parametrize(
+    ("args", "problem"),
+    [
+        ([], "Give a PROMPT"),
+        ([" "], "empty"),
+        (["\udcff"], "not UTF-8"),
+        (["hi", "--mode", "fast"], "flash"),
+        (["hi", "--continue", ""], "empty"),
+        (["hi", "--file", "absent"], "does not exist"),
+        (["hi", "--file", "/dev/null"], "not a regular file"),
+        (["hi", "--out-dir", "taken"], "is a file"),
+        (["hi", "--record", "taken"], "exists already"),
+        (["hi", "--record", "absent/run.jsonl"], "cannot be written"),
+        (["--result", "h1", "--detach"], "cannot go with"),
+        (["--result", "h1", "--file", "taken"], "Give a PROMPT"),
+    ],
+)
+def test_a_bad_argument_is_a_usage_error(args, problem, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").write_text("mine")
+    with pytest.raises(click.UsageError) as caught:
+        ask.main([*args, "--nats-url", f"nats://127.0.0.1:{free_port()}"], standalone_mode=False)
+    assert problem in caught.value.format_message()
+    assert (tmp_path / "taken").read_text() == "mine"
+
+
+def test_the_local_server_is_assumed_only_while_no_context_is_selected(tmp_path, monkeypatch):
+    monkeypatch.setenv("NATS_CONFIG_HOME", str(tmp_path))
+    assert nats_options(NatsOptions()).nats_url.get_secret_value() == "nats://127.0.0.1:4222"
+    (tmp_path / "context.txt").write_text("deleted-since")
+    assert nats_options(NatsOptions()).nats_url is None
+
+
+def heard(*chunks, is_deerflow=True):
+    hearing = Hearing(is_deerflow=is_deerflow, message_numbers=itertools.count())
+    for chunk in chunks:
+        if isinstance(chunk, str):
+            hearing.text(chunk)
+        else:
+            hearing.status(f"{chunk[0]}:{json.dumps(chunk[1])}")
+    return hearing
+
+
+def test_the_answer_is_the_last_message_that_was_not_abandoned():
+    chunks = ["Looking.", ("tool_use", {"id": "1", "name": "ls"}), "\n\nLost", ("retry", {}), "\n\nOne.", "\n\nTwo."]
+    assert heard(*chunks).answer == "One.\n\nTwo."
+    assert heard(*chunks, is_deerflow=False).answer == "Looking.\n\nOne.\n\nTwo."
+
+
+def test_our_host_s_answer_without_a_summary_is_not_whole():
+    heard("text", is_deerflow=False).finish()
+    with pytest.raises(PartLost):
+        heard("text").finish()
+
+
+def test_the_usage_shown_includes_subagents():
+    counts = {"usage": {"total_tokens": 1}, "total_usage": {"total_tokens": 5}}
+    assert heard(("summary", {"sha256": "", **counts})).usage.total_tokens == 5
+
+
+@pytest.mark.parametrize("status", ['tool_use:{"truncated":true}', "plan:[1]", "run", 'end:{"outcome":"answer"}'])
+def test_a_status_of_another_shape_is_kept_as_text(status):
+    assert [record.status for record in heard().status(status)] == [status]
+
+
+def rendered(parts):
+    stream = MarkdownStream(Console(file=io.StringIO(), width=80))
+    lines = []
+    for part in parts:
+        stream.add(part)
+        lines += stream.take_finished()
+    lines += stream.take_all()
+    return list(filter(None, ("".join(segment.text for segment in line).rstrip() for line in lines)))
+
+
+def test_markdown_reads_the_same_however_it_is_cut_and_hides_nothing():
+    whole = rendered([DOCUMENT])
+    assert rendered(DOCUMENT) == whole
+    assert "A paragraph with bold, List<String> and a link (http://example.com)." in whole
+    assert whole[-1] == "[1]: http://example.com/source"
+
+
+@given(st.lists(st.sampled_from(["\x1b", "\x9b", "&#13;", "&#12;", "<http://a/%1B>", "`", "[", "](", ")", "\n", "a"])))
+def test_markdown_never_yields_a_control_character(parts):
+    text = "".join(rendered(parts))
+    assert not CONTROLS.findall(text) and "\r" not in text
+
+
+@pytest.mark.parametrize("piece", ["word " * 100 + "\n\n", "word " * 100, "- " + "word " * 100 + "\n"])
+def test_what_is_redrawn_does_not_grow_with_the_answer(piece):
+    stream = MarkdownStream(Console(file=io.StringIO(), width=100))
+    for _ in range(200):
+        stream.add(piece)
+        stream.take_finished()
+    assert 0 < len(stream.preview()) < 100
+
+
+def test_addresses_in_tables_and_images_are_shown_whole():
+    text = "".join(rendered([f"| a |\n|---|\n| http://{'x' * 200} |\n\n![chart](http://example.com/c.png)"]))
+    assert "x" * 200 in text.replace(" ", "") and "http://example.com/c.png" in text
