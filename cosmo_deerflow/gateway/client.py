@@ -2,12 +2,11 @@
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from functools import cache
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+import msgspec
 
 from cosmo_deerflow.errors import BadInput, GatewayError
 from cosmo_deerflow.gateway import wire
@@ -16,11 +15,6 @@ from cosmo_deerflow.gateway.options import GatewayOptions
 
 T = TypeVar("T")
 SEARCH_PAGE = 500
-
-
-@cache
-def _adapter(shape: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
 
 
 def _thread(thread_id: str) -> str:
@@ -68,11 +62,10 @@ class Gateway:
     async def _json(self, shape: type[T], method: str, path: str, **request: Any) -> T:
         response = await self.http.request(method, path, **request)
         try:
-            parsed: T = _adapter(cast(Any, shape)).validate_json(response.content)
-        except ValidationError as error:
+            return msgspec.json.decode(response.content, type=shape, strict=False)  # 2.0 sends sizes as text
+        except msgspec.DecodeError as error:
             is_page = "html" in response.headers.get("content-type", "")
             raise self._not_deerflow("an HTML page" if is_page else "unexpected JSON") from error
-        return parsed
 
     async def _unless_missing(self, shape: type[T], method: str, path: str, **request: Any) -> T | None:
         try:
@@ -201,7 +194,7 @@ class Gateway:
     async def _download(self, thread_id: str, path: str, offset: int, length: int) -> Piece | None:
         # Without `download`, 2.0 rewrites line ends and ignores Range.
         url = f"{_thread(thread_id)}/artifacts{quote(path)}?download=true"
-        headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
         try:
             response = await self.http.request("GET", url, headers=headers, stream=True)
         except Refused as error:

@@ -6,10 +6,9 @@ messages, and the text waits for the thread's state.
 """
 
 import logging
-import re
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+import msgspec
 
 from cosmo_deerflow.events import Event, Plan, Reasoning, Subagent
 from cosmo_deerflow.gateway.sse import Frame
@@ -18,10 +17,11 @@ from cosmo_deerflow.gateway.wire import ErrorEvent, Message, Token, TokenSource,
 
 log = logging.getLogger(__name__)
 
-_TOKEN = TypeAdapter(tuple[Token, TokenSource]).validator
-_OBJECT = TypeAdapter(dict[str, Any]).validator
-# Most updates are empty, and `before_*` nodes replay the whole history: neither is worth parsing.
-_IDLE_UPDATE = re.compile(rb'\s*\{\s*"(?:[^"]*\.before_(?:agent|model)"|[^"]*":\s*null\s*\}\s*$)')
+_read_token = msgspec.json.Decoder(tuple[Token, TokenSource]).decode
+# Left unparsed until the node is known: `before_*` nodes replay the whole history.
+_read_updates = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_read_update = msgspec.json.Decoder(Values | None).decode
+_read_object = msgspec.json.Decoder(dict[str, Any]).decode
 _SUBAGENT_STATES = {f"task_{s}": s for s in ("started", "completed", "failed", "cancelled", "timed_out")}
 
 
@@ -29,7 +29,6 @@ class Decoder:
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
         self.ended = False
-        self.run_id = ""
         self.position: tuple[int, int] | None = None  # of the last frame; an id is `<ms>-<seq>`
         self.resume_id: str | None = None  # for Last-Event-ID
         self._replaying = False
@@ -76,7 +75,7 @@ class Decoder:
                 else:
                     self._flush_tokens()
                     self._other(event, data)
-            except ValidationError:
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 log.warning("DeerFlow sent a %r event that cannot be read", event.decode(errors="replace"))
                 self._lose()
                 self._holed |= event != b"messages"
@@ -106,11 +105,11 @@ class Decoder:
             self._blind, self._lost_in = True, self._streaming_id
 
     def _token(self, data: bytes) -> None:
-        token, source = _TOKEN.validate_json(data)
-        if source.get("langgraph_node") != "model" or token["type"] not in ("AIMessageChunk", "ai"):
+        token, source = _read_token(data)
+        if source.langgraph_node != "model" or token.type not in ("AIMessageChunk", "ai"):
             return
-        notes, message_id = token.get("additional_kwargs"), token.get("id")
-        if notes and (notes.get("hide_from_ui") or notes.get("deerflow_error_fallback")):
+        notes, message_id = token.additional_kwargs, token.id
+        if notes and (notes.hide_from_ui or notes.deerflow_error_fallback):
             return
         if message_id != self._streaming_id:
             if self.turn.has(message_id):
@@ -119,9 +118,9 @@ class Decoder:
             self._streaming_id = message_id
         if self._blind:
             return
-        text, reasoning = split_content(token.get("content"))
-        if notes and isinstance(thought := notes.get("reasoning_content"), str):
-            reasoning += thought
+        text, reasoning = split_content(token.content)
+        if notes and isinstance(notes.reasoning_content, str):
+            reasoning += notes.reasoning_content
         if reasoning:
             self._flush_tokens()
             self._events.append(Reasoning(reasoning))
@@ -135,17 +134,15 @@ class Decoder:
 
     def _other(self, event: bytes, data: bytes) -> None:
         match event:
-            case b"updates" if not _IDLE_UPDATE.match(data):
-                for node, update in _OBJECT.validate_json(data).items():
-                    if update and (node in ("model", "tools") or node.endswith(".after_model")):
-                        self._update(node, Values.model_validate(update))
+            case b"updates":
+                for node, raw in _read_updates(data).items():
+                    if (node in ("model", "tools") or node.endswith(".after_model")) and (update := _read_update(raw)):
+                        self._update(node, update)
             case b"custom" if data.lstrip().startswith(b"{"):
-                self._custom(_OBJECT.validate_json(data))
-            case b"metadata":
-                self.run_id = str(_OBJECT.validate_json(data).get("run_id", ""))
+                self._custom(_read_object(data))
             case b"error":
                 self.turn.error = ErrorEvent(message=data.decode(errors="replace").strip())  # if it has no shape
-                self.turn.error = ErrorEvent.model_validate_json(data)
+                self.turn.error = msgspec.json.decode(data, type=ErrorEvent)
             case b"gap":
                 self._lose()
                 self.resume_id = None  # that id has left the buffer: take whatever is still there

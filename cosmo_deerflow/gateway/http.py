@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from base64 import b64encode
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -76,9 +77,9 @@ class Http:
         self.timeout_s = options.deerflow_timeout_s
         self.reachable: bool | None = None
         self._transport = transport or AiohttpTransport(url, options.deerflow_ca_file)
-        self._client = httpx.AsyncClient(
-            transport=self._transport, auth=(url.username, url.password) if url.userinfo else None
-        )
+        self._headers = {"Accept-Encoding": "identity"}
+        if url.userinfo:  # for a proxy that wants a login of its own
+            self._headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
         self._login = Login(options, self._post_login)
 
     async def aclose(self) -> None:
@@ -124,7 +125,8 @@ class Http:
 
     async def body(self, response: httpx.Response) -> AsyncIterator[bytes]:
         try:
-            async for data in response.aiter_bytes():
+            assert isinstance(response.stream, httpx.AsyncByteStream)
+            async for data in response.stream:
                 yield data
         except httpx.RequestError as error:
             raise self._no_answer(error) from error
@@ -141,10 +143,15 @@ class Http:
     ) -> httpx.Response:
         timeout = {"timeout": dict.fromkeys(("connect", "read", "write", "pool"), timeout_s or self.timeout_s)}
         try:
+            request["headers"] = self._headers | request.get("headers", {})
             built = httpx.Request(method, self.origin + path, extensions=timeout, **request)
-            response = await self._client.send(built, stream=stream)
-            if not response.is_success:
-                await response.aread()
+            # Straight to the transport: httpx's client adds cookies and redirects, which we do not want.
+            response = await self._transport.handle_async_request(built)
+            if not (stream and response.is_success):
+                try:
+                    await response.aread()
+                finally:
+                    await response.aclose()
         except httpx.RequestError as error:
             self.reachable = False
             raise self._no_answer(error) from error

@@ -1,16 +1,15 @@
-"""The parts of the Gateway's JSON that we read. Fields that are not named here are ignored."""
+"""The parts of the Gateway's JSON that we read. Fields that are not named here are ignored.
+
+msgspec passes over such fields without building them, and they are most of every frame and state.
+"""
 
 from datetime import datetime
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, Field
-from typing_extensions import TypedDict
+import msgspec
 
 from cosmo_deerflow.events import Usage
 
-T = TypeVar("T")
-Items = Annotated[list[T], Field(default_factory=list)]
-Bag = Annotated[dict[str, Any], Field(default_factory=dict)]
 Content = str | list[str | dict[str, Any]] | None
 
 
@@ -29,32 +28,36 @@ def split_content(content: Content) -> tuple[str, str]:
     return "".join(text), "".join(reasoning)
 
 
-class Token(TypedDict):
-    """A TypedDict, because one is built for every token."""
+class Notes(msgspec.Struct):
+    hide_from_ui: Any = None
+    deerflow_error_fallback: Any = None
+    reasoning_content: Any = None
 
+
+class Token(msgspec.Struct):
     type: str
-    content: NotRequired[Content]
-    id: NotRequired[str | None]
-    additional_kwargs: NotRequired[dict[str, Any] | None]
+    content: Content = None
+    id: str | None = None
+    additional_kwargs: Notes | None = None
 
 
-class TokenSource(TypedDict):
-    langgraph_node: NotRequired[str | None]
+class TokenSource(msgspec.Struct):
+    langgraph_node: str | None = None
 
 
-class Call(BaseModel):
+class Call(msgspec.Struct, kw_only=True):
     id: str | None = None
     name: str
-    args: Bag
+    args: dict[str, Any] = {}
 
 
-class Message(BaseModel):
+class Message(msgspec.Struct, kw_only=True):
     type: str
     id: str | None = None
     name: str | None = None
     content: Content = None
-    additional_kwargs: Bag
-    tool_calls: Items[Call]
+    additional_kwargs: dict[str, Any] = {}
+    tool_calls: list[Call] = []
     usage_metadata: Usage | None = None
     tool_call_id: str | None = None
     status: str | None = None
@@ -78,48 +81,48 @@ class Message(BaseModel):
         return bool(self.additional_kwargs.get("deerflow_error_fallback"))
 
 
-class Values(BaseModel):
+class Values(msgspec.Struct, kw_only=True):
     """A thread's state, or one node's update to it."""
 
-    messages: Items[Message]
+    messages: list[Message] = []
     title: str | None = None
     todos: list[dict[str, Any]] | None = None
     artifacts: list[str] | None = None
 
 
-class State(BaseModel):
+class State(msgspec.Struct, kw_only=True):
     values: Values
 
 
-class MessageId(BaseModel):
+class MessageId(msgspec.Struct, kw_only=True):
     id: str | None = None
 
 
-class Outline(BaseModel):
-    messages: Items[MessageId]
+class Outline(msgspec.Struct, kw_only=True):
+    messages: list[MessageId] = []
     artifacts: list[str] | None = None
 
 
-class Checkpoint(BaseModel):
+class Checkpoint(msgspec.Struct, kw_only=True):
     """A thread's state without its text."""
 
     checkpoint_id: str | None = None
     values: Outline
 
 
-class Thread(BaseModel):
+class Thread(msgspec.Struct, kw_only=True):
     thread_id: str
-    metadata: Bag
+    metadata: dict[str, Any] = {}
 
 
-class ListedThread(Thread):
+class ListedThread(Thread, kw_only=True):
     updated_at: datetime
 
 
-class RunInfo(BaseModel):
+class RunInfo(msgspec.Struct, kw_only=True):
     run_id: str = ""
     status: str
-    metadata: Bag
+    metadata: dict[str, Any] = {}
     stop_reason: str | None = None
     total_input_tokens: int = 0
     total_output_tokens: int = 0
@@ -130,40 +133,40 @@ class RunInfo(BaseModel):
         return self.status in ("pending", "running")
 
 
-class ErrorEvent(BaseModel):
+class ErrorEvent(msgspec.Struct, kw_only=True):
     name: str = "error"
     message: str = ""
 
 
-class JournalEntry(BaseModel):
+class JournalEntry(msgspec.Struct, kw_only=True):
     event_type: str
     content: Any = None
-    metadata: Bag
+    metadata: dict[str, Any] = {}
 
 
-class Upload(BaseModel):
+class Upload(msgspec.Struct, kw_only=True):
     filename: str
     size: int = 0
     virtual_path: str = ""
 
 
-class Uploads(BaseModel):
-    files: Items[Upload]
+class Uploads(msgspec.Struct, kw_only=True):
+    files: list[Upload] = []
 
 
-class Model(BaseModel):
+class Model(msgspec.Struct, kw_only=True):
     name: str
     display_name: str | None = None
     description: str | None = None
 
 
-class Models(BaseModel):
+class Models(msgspec.Struct, kw_only=True):
     models: list[Model]
 
 
-class Assistant(BaseModel):
+class Assistant(msgspec.Struct, kw_only=True):
     assistant_id: str
 
 
-class MemoryConfig(BaseModel):
+class MemoryConfig(msgspec.Struct, kw_only=True):
     enabled: bool

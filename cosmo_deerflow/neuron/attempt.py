@@ -133,8 +133,6 @@ class Attempt:
 
     async def _run_in(self, place: Place, deadline: float) -> Finished:
         previous = None if place.unused else await self._await_idle(place)
-        if self._asked and (previous is None or previous.run_id != self._asked.record.run_id):
-            raise asks.already_answered()
         if previous and not self._asked:
             self._read_as_answer(place, previous)
         tag = secrets.token_hex(8)
@@ -142,8 +140,8 @@ class Attempt:
         if previous:
             await self._close_books(place, previous, record)
         uploads = await self._uploads.send(self._gateway, place)
-        if uploads and self._asked and (await self._gateway.runs(place.thread_id))[:1] != [previous]:
-            raise asks.already_answered()  # through another replica, while the files went up
+        if uploads and self._asked:
+            await self._await_idle(place)  # another replica may have taken an answer while the files went up
         body = run_body(
             self._prompt,
             history=[] if previous else self._request.earlier(),
@@ -176,9 +174,11 @@ class Attempt:
         """The thread's latest run. A named session waits for one that an earlier host left going."""
         while True:
             runs = await self._gateway.runs(place.thread_id)
+            if self._asked and [run.run_id for run in runs[:1]] != [self._asked.record.run_id]:
+                raise asks.already_answered()
             if not any(run.active for run in runs):
                 return runs[0] if runs else None
-            if self._asked or not self._turns:
+            if not self._turns:
                 raise self._conflict()
             await self._say_queued()
             await asyncio.sleep(BUSY_CHECK_S)
