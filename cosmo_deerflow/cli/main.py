@@ -31,6 +31,8 @@ def group() -> None:
 
 def main() -> None:
     """Every failure is one line on stderr."""
+    # httpx imports its own command line, and with it rich and pygments, unless that import fails: 5 MiB.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         sys.exit(group(prog_name="cosmo-deerflow", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
