@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 @click.option("--neuron-id", required=True, metavar="VALUE", help="The id of the new Neuron.")
 @setting_flags(
     [
-        *(name for name in HostOptions.model_fields if name != "shared_memory"),
+        *(name for name in HostOptions.model_fields if name not in ("shared_memory", "tool_outputs")),
         *NatsOptions.model_fields,
         "synapse",
         "namespace",

@@ -29,6 +29,7 @@ class Process:
         self.settings = settings
         self.stack = stack
         self.namespace = settings.namespace or DEFAULT_NAMESPACE
+        self.stopping = asyncio.Event()
         self._link: Link | None = None
         self._lifelines: list[Callable[[], Coroutine[Any, Any, None]]] = []
 
@@ -62,16 +63,13 @@ class Process:
     async def wait(self) -> None:
         """Returns at SIGTERM or SIGINT; Ctrl-C after that ends the process at once. Raises if a connection is
         lost for good, so that a supervisor starts us again."""
-        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stopping.set)
-        waits = [asyncio.create_task(wait()) for wait in (stopping.wait, *self._lifelines)]
+        waits = [asyncio.create_task(wait()) for wait in (self.stopping.wait, *self._lifelines)]
         try:
             done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in waits:
                 task.cancel()
-        loop.remove_signal_handler(signal.SIGINT)
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         for task in done:
             task.result()
         log.info("draining for up to %g s", self.settings.drain_s)
@@ -107,6 +105,9 @@ def serve(settings: Settings, host: Callable[[Process], Coroutine[Any, Any, None
 
     async def main() -> None:
         async with AsyncExitStack() as stack:
-            await host(Process(settings, stack))
+            process = Process(settings, stack)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, process.stopping.set)
+            await host(process)
 
     asyncio.run(main())

@@ -82,9 +82,13 @@ class Launch:
             await asyncio.sleep(LOOK_EVERY_S)
 
 
+def busy() -> Busy:
+    return Busy("The conversation is busy with another run: wait for it, or stop it")
+
+
 def _refusal(error: Refused) -> BridgeError:
     if error.status == 409:
-        return Busy("The conversation is busy with another run: wait for it, or stop it")
+        return busy()
     if error.status in (400, 413):
         return BadInput(f"DeerFlow refused the prompt (HTTP {error.status}): {error.detail}")
     return error

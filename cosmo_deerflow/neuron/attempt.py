@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
-from cosmo_deerflow.errors import BridgeError, Busy, StopFailed, TimedOut
+from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, StopFailed, TimedOut
 from cosmo_deerflow.events import Event, Outcome, Queued, RunStarted
 from cosmo_deerflow.gateway.follow import Follower
-from cosmo_deerflow.gateway.launch import Launch
+from cosmo_deerflow.gateway.launch import Launch, busy
 from cosmo_deerflow.gateway.request import run_body
 from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.neuron import asks, records
@@ -85,6 +85,8 @@ class Attempt:
             outcome = error.code.lower()
             if self._handle:
                 add_way_back(error, self._handle)
+            elif self._asked and isinstance(error, AlreadyAnswered):
+                await self._point_to_first_answer(error, self._asked)
             raise
         finally:
             if self._launch and self._launch.run_id:
@@ -116,9 +118,14 @@ class Attempt:
             return output
 
     def _conflict(self) -> BridgeError:
-        if self._asked:
-            return asks.already_answered()
-        return Busy("The conversation is busy with another run: wait for it, or stop it")
+        return asks.already_answered() if self._asked else busy()
+
+    async def _point_to_first_answer(self, error: BridgeError, asked: asks.Asked) -> None:
+        """This ERROR closes the Pathway on which the first answer's result would have come."""
+        with suppress(BridgeError):
+            for run in (await self._gateway.runs(asked.place.thread_id))[:1]:
+                if run.run_id != asked.record.run_id:
+                    error.then(f"Its latest run is {asked.place.handle(run.run_id)}")
 
     async def _place(self) -> Place:
         if self._asked:

@@ -24,7 +24,6 @@ class NeuronOptions(GatewayOptions, HostOptions):
     allowed_assistants: Names | None = Field(
         None, description="Assistants that callers may choose. Default: only the configured one."
     )
-    tool_outputs: bool = Field(False, description="Show callers what tools return.")
     delete_threads_after_days: float | None = Field(
         None, gt=0, description="Delete our own idle threads at this age. Default: never."
     )

@@ -69,12 +69,13 @@ class Request(Files):
     is_chat: bool = False
 
     @classmethod
-    def read(cls, input: object) -> Self:
+    def read(cls, input: object, context_ref: str | None) -> Self:
         if not isinstance(input, dict):
             raise BadInput('The input must be an object, such as {"prompt": "..."}')
         given = {key: value for key, value in input.items() if not (key in _SPELLINGS and value == "")}
+        is_chat = "message" in input and ("history" in input or context_ref is not None)
         try:
-            request = cls.model_validate(given | {"is_chat": "message" in input and "history" in input})
+            request = cls.model_validate(given | {"is_chat": is_chat})
         except ValidationError as error:
             raise BadInput(f"Bad input: {first_problem(error)}") from None
         request._check()

@@ -36,8 +36,9 @@ class Researcher:
 
     async def __call__(self, input: dict[str, Any], context: list[Any] | None = None) -> Output:
         self.start()
+        job = current_job(self._size)
         try:
-            return await self._act(current_job(self._size), Request.read(input))
+            return await self._act(job, Request.read(input, job.context_ref))
         except BridgeError as error:
             return error.marker()
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from nats import errors as nats_errors
 from nats.aio.client import Client
 from synadia_ai.agent_service import PromptStream
 from synadia_ai.agents import Envelope, VerifiedSender
@@ -59,7 +60,7 @@ class Desk:
         """Never raises but to be cancelled, and never returns without having sent a summary or an error:
         the SDK ends every stream as a success."""
         with self._replies.open(reply_subject(stream)) as reply:
-            outlet, trace = Outlet(reply, self._translator), Trace()
+            outlet, trace = Outlet(reply, self._translator, self._options.tool_outputs), Trace()
             self.traces[trace.id] = trace
             try:
                 async with self._work.limited(None):
@@ -68,7 +69,7 @@ class Desk:
             except BridgeError as error:
                 failure = error
             except asyncio.CancelledError:
-                await reply.fail(ShuttingDown("This host shut down before the answer was whole"), wait=False)
+                await reply.fail(ShuttingDown("This host shut down before the answer was whole"))
                 raise
             except Exception as error:
                 log.exception("a prompt failed")
@@ -120,10 +121,16 @@ class Desk:
         """Stops what the Neuron may still be doing, unless the caller can come back for it."""
         how = self._translator.how_to_resume(handle) if handle else ""
         cut_off = isinstance(error, PartLost | ShuttingDown)
-        if trace.is_open and not (cut_off and handle):
-            reason = CALLER_GONE if isinstance(error, CallerGone) else error.code.lower()
-            with suppress(TimeoutError, RuntimeError, OSError):  # the Synapse is away
-                await asyncio.wait_for(self._route.dendrite.emit_stop(trace_id=trace.id, reason=reason), FAREWELL_S)
         if handle not in error.message and (cut_off or trace.is_asking or error.code == Overloaded.code):
             error.then(how)
-        await reply.fail(error, wait=not (self._work.draining or isinstance(error, CallerGone)))
+        try:
+            if trace.is_open and not (cut_off and handle):
+                await self._stop(trace, CALLER_GONE if isinstance(error, CallerGone) else error.code.lower())
+            if not (self._work.draining or isinstance(error, CallerGone)):
+                await reply.await_return()
+        finally:
+            await reply.fail(error)
+
+    async def _stop(self, trace: Trace, reason: str) -> None:
+        with suppress(TimeoutError, RuntimeError, OSError, nats_errors.Error):  # the Synapse is away
+            await asyncio.wait_for(self._route.dendrite.emit_stop(trace_id=trace.id, reason=reason), FAREWELL_S)

@@ -117,9 +117,9 @@ class Exchange:
 
     async def _check_alive(self, *, sends_keepalives: bool) -> None:
         if self._route.watch:
-            silent_s = time.monotonic() - self._trace.heard_at
-            await self._route.watch.check(silent_s)
-            if sends_keepalives and silent_s > 3 * KEEPALIVE_S:  # another replica may still answer DISCOVER
+            # Our own Axons share their id with replicas, so for them only the keepalives tell.
+            await self._route.watch.check(self._trace.heard_at, may_have_replicas=sends_keepalives)
+            if sends_keepalives and time.monotonic() - self._trace.heard_at > 3 * KEEPALIVE_S:
                 raise Unreachable("The host that was running this prompt has died")
 
     async def _clarify(self, payload: dict[str, Any]) -> dict[str, Any]:

@@ -35,10 +35,11 @@ def _artifacts(raw: object) -> list[_Artifact]:
 class Outlet:
     """Serves one prompt, across its questions. Deltas are a preview: the output's `response` decides."""
 
-    def __init__(self, reply: Reply, translator: Translator) -> None:
+    def __init__(self, reply: Reply, translator: Translator, tool_outputs: bool) -> None:
         self.handle = ""
         self._reply = reply
         self._translator = translator
+        self._tool_outputs = tool_outputs
         self._text: list[str] = []
         self._run_starts_at = 0  # in `_text`
         self._separate = False
@@ -65,7 +66,7 @@ class Outlet:
             case events.ToolCall():
                 await status("tool_use", {"id": event.id, "name": event.name, "input": event.input})
             case events.ToolResult(call_id, _, is_error, output):
-                shown = {} if output is None else {"output": output}
+                shown = {"output": output} if self._tool_outputs and output is not None else {}
                 await status("tool_result", {"tool_use_id": call_id, "is_error": is_error} | shown)
             case events.Plan():
                 await status("plan", {"steps": event.steps})

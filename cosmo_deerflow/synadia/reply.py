@@ -20,7 +20,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from pydantic_core import to_json
 
-from cosmo_deerflow.errors import BridgeError, PartLost, TimedOut, TooLarge, Unreachable
+from cosmo_deerflow.errors import BridgeError, PartLost, TimedOut, TooLarge, Unreachable, one_line
 from cosmo_deerflow.synadia.codes import status_of
 from cosmo_deerflow.synapse.link import confirm
 
@@ -138,13 +138,16 @@ class Reply:
         while not await self._arrived():
             await self._recover()
 
-    async def fail(self, error: BridgeError, *, wait: bool = True) -> None:
-        """With `wait`, holds the error until the caller can receive it."""
-        if wait and not self._intact:
+    async def await_return(self) -> None:
+        """Waits until the caller can receive again, or is gone for good."""
+        if not self._intact:
             with suppress(CallerGone):
                 await self._await_caller()
-        headers = {"Nats-Service-Error-Code": str(status_of(error.code)), "Nats-Service-Error": error.message}
-        body = {"error": error.code.lower(), "message": error.message, "recoverable": error.recoverable}
+
+    async def fail(self, error: BridgeError) -> None:
+        message = one_line(error.message, self.room // 12)  # it goes twice, at up to 4 bytes a character
+        headers = {"Nats-Service-Error-Code": str(status_of(error.code)), "Nats-Service-Error": message}
+        body = {"error": error.code.lower(), "message": message, "recoverable": error.recoverable}
         with suppress(nats_errors.Error):
             await self._nc.publish(self._subject, to_json(body), headers=headers)
 

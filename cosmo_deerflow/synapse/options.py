@@ -32,3 +32,4 @@ class HostOptions(BaseModel):
     shared_memory: bool = Field(
         False, description="Serve private conversations although DeerFlow's long-term memory is on."
     )
+    tool_outputs: bool = Field(False, description="Show callers what tools return.")

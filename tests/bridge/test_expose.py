@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -21,11 +22,15 @@ async def exposed(nats_server, dev_synapse, run_command):
     async with AsyncExitStack() as stack:
 
         async def expose(neuron_fn, *flags, url=nats_server.url):
-            expose.synapse = synapse = await connect_synapse(url)
-            stack.push_async_callback(synapse.close)
-            expose.worker = worker = Dendrite(synapse=synapse, namespace="dev", role="worker")
-            worker.attach_axon(Axon(neuron_id="my_fn", neuron_fn=neuron_fn))
-            await stack.enter_async_context(worker)
+            async def host_neuron():
+                expose.synapse = synapse = await connect_synapse(url)
+                stack.push_async_callback(synapse.close)
+                expose.worker = worker = Dendrite(synapse=synapse, namespace="dev", role="worker")
+                worker.attach_axon(Axon(neuron_id="my_fn", neuron_fn=neuron_fn))
+                await stack.enter_async_context(worker)
+
+            expose.host_neuron = host_neuron
+            await host_neuron()
             where = ["--nats-url", nats_server.url, "--synapse", url, "--owner", "me"]
             expose.host = await run_command("expose", "my_fn", *where, *flags)
             return await stack.enter_async_context(calling(nats_server.url, "my-fn"))
@@ -100,6 +105,27 @@ async def test_a_neuron_that_dies_gives_an_error(exposed, dev_synapse):
     exposed.worker._running = False  # so that nothing says goodbye
     await exposed.synapse.close()
     assert "absent or has died" in (await listening).error
+
+
+async def test_a_neuron_that_is_restarted_gives_an_error_for_the_prompt_that_it_lost(exposed, dev_synapse):
+    caller = await exposed(sleeper, url=dev_synapse)
+    _, listening = caller.begin("600")
+    await until(lambda: sleeper.started)
+    exposed.worker._running = False
+    await exposed.synapse.close()
+    await asyncio.sleep(4)
+    await exposed.host_neuron()
+    assert "died or was cut off" in (await listening).error
+    assert (await caller.ask("0")).answer == "woke"
+
+
+async def test_a_neuron_that_blocks_its_event_loop_is_not_taken_for_dead(exposed):
+    async def blocker(input, context):
+        time.sleep(5)
+        await asyncio.sleep(9)
+        return {"response": "done"}
+
+    assert (await (await exposed(blocker)).ask("go")).answer == "done"
 
 
 async def test_a_neuron_that_is_not_there_yet_gives_an_error(nats_server, run_command):

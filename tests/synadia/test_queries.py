@@ -63,3 +63,4 @@ async def test_a_second_answer_is_refused(caller):
     assert unwrapped(second.answer).endswith("echo: Rome")
     await first.questions[0].reply("Paris")
     assert (await asyncio.wait_for(listening, 30)).code == 409 and "already answered" in first.error
+    assert first.error.endswith(second.handle)
