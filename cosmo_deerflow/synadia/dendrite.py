@@ -81,6 +81,8 @@ class SynadiaDendrite(Dendrite):
         await super().start()
         # One subscription for all types: NATS keeps order only within a subscription.
         self._signals = await self.synapse.subscribe(f"cosmonapse.{self.namespace}.*", self._on_signal)
+        if self._watch:
+            await self._watch.probe()  # a Neuron that blocks at its first prompt is then known to exist
         await self.desk.start()
         if self._standby:
             await self._standby.listen()

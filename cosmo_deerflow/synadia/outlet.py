@@ -97,6 +97,7 @@ class Outlet:
         for artifact in _artifacts(meta.get("artifacts") or []):
             await self._file(artifact, str(meta.get("handle") or ""))
         for name in meta["missing_files"] if isinstance(meta.get("missing_files"), list) else []:
+            await self._reply.status("missing_file", {"filename": name})
             await self._note(f"The file {one_line(str(name))} was presented, but does not exist.")
 
     async def finish(self) -> None:

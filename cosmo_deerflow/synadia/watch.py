@@ -64,10 +64,10 @@ class Watch:
         if heard_at < self._gone_until < now - ABSENT_S and not may_have_replicas:
             raise Unreachable(f"The Neuron {quoted(self._neuron_id)} died or was cut off while it had this prompt")
         if now - self._probed_at >= PROBE_EVERY_S * 0.9:
-            self._probed_at = now
-            await self._probe()
+            await self.probe()
 
-    async def _probe(self) -> None:
+    async def probe(self) -> None:
+        self._probed_at = time.monotonic()
         self._steady_probes = 0 if self._silent_probes else self._steady_probes + 1
         if self._steady_probes >= STEADY_PROBES and self._owed:
             self._owed, self._gone_until = 0, max(self._back_at, self._gone_until)

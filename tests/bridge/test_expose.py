@@ -125,7 +125,9 @@ async def test_a_neuron_that_blocks_its_event_loop_is_not_taken_for_dead(exposed
         await asyncio.sleep(9)
         return {"response": "done"}
 
-    assert (await (await exposed(blocker)).ask("go")).answer == "done"
+    caller = await exposed(blocker)
+    await asyncio.sleep(0.3)  # for its answer to the adapter's first probe
+    assert (await caller.ask("go")).answer == "done"
 
 
 async def test_a_neuron_that_is_not_there_yet_gives_an_error(nats_server, run_command):

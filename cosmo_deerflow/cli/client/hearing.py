@@ -68,7 +68,7 @@ class Hearing:
         follows_text, self._chars = self._chars > 0, self._chars + len(text)
         if self._chars > MAX_TEXT_CHARS:
             raise TooLarge(f"The agent's answer is longer than {MAX_TEXT_CHARS:,} characters")
-        if self._note_is_next:  # it tells a text-only caller how to fetch the file, which we do ourselves
+        if self._note_is_next:  # it repeats for a text-only caller what the status before it said
             self._note_is_next = False
             return []
         if self._number is None or (self._may_break and text.startswith(MESSAGE_SEPARATOR)):
@@ -95,6 +95,9 @@ class Hearing:
                         self.announced.append(name)
                         self._note_is_next = True
                     return []
+                case "missing_file", {"filename": str(name)} if self._is_deerflow:
+                    self._note_is_next = True
+                    return [records.Status(status=f"The file {name} was presented, but does not exist")]
                 case kind, dict(detail) if kind in _AS_SENT:
                     return [self._noted(records.RECORD.validate_python(detail | {"type": kind}))]
         except ValidationError:
