@@ -86,13 +86,13 @@ class Link:
         self._connecting = asyncio.Lock()
         self._connected = False
         self._settled_at = 0.0
-        self._failure: Exception | None = None
+        self._failures: list[Exception] = []  # of the first connection's attempts
 
     async def connect(self) -> Client:
         """The client, connected on the first call."""
         async with self._connecting:
             if not self._connected:
-                self.nc = Client()
+                self.nc, self._failures = Client(), []
                 await self._connect(connect_options(self._settings))
                 self._connected = True
         return self.nc
@@ -114,15 +114,18 @@ class Link:
                     **options,
                 )
         except (OSError, nats_errors.Error) as error:
-            raise self._explained(self._failure or error) from None
+            raise self._explained([*self._failures, error]) from None
         # Given to `connect`, these would make a first attempt with a wrong address block for ever.
         self.nc.options.update(max_reconnect_attempts=-1, reconnect_time_wait=1)
 
-    def _explained(self, error: Exception) -> LoginFailed | Unreachable:
-        if "authorization" in str(error).lower():
+    def _explained(self, errors: list[Exception]) -> LoginFailed | Unreachable:
+        if any("authorization" in str(error).lower() for error in errors):
             return LoginFailed(f"NATS at {self.servers} rejected the credentials: check nats_url or nats_creds")
-        if isinstance(error, ssl.SSLError | nats_errors.SecureConnWantedError):
+        if any(isinstance(error, ssl.SSLError | nats_errors.SecureConnWantedError) for error in errors):
             return Unreachable(f"TLS with NATS at {self.servers} failed: check the scheme and nats_ca_file")
+        # A server that rejects the credentials hangs up, and that can overtake its reason.
+        if any(isinstance(error, ConnectionResetError | BrokenPipeError) for error in errors):
+            return Unreachable(f"NATS at {self.servers} hung up, as if it rejected the credentials: check them")
         return Unreachable(f"NATS at {self.servers} is unreachable: start nats-server, or correct nats_url")
 
     async def settled(self) -> None:
@@ -145,8 +148,9 @@ class Link:
             await self.nc.close()
 
     async def _on_error(self, error: Exception) -> None:
-        self._failure = error
-        if self.nc.is_connected:
+        if not self._connected:
+            self._failures.append(error)
+        elif self.nc.is_connected:
             log.warning("NATS: %s", one_line(str(error)))
 
     async def _on_disconnected(self) -> None:
