@@ -43,6 +43,11 @@ class Side:
             await work()
         return (sum(self.process.cpu_times()[:2]) - before) / times
 
+    async def cpu_ratio(self, large: Callable[[], Awaitable[object]], tenth: Callable[[], Awaitable[object]]) -> float:
+        """Alternates the two, so that a change in the machine's speed falls on both."""
+        pairs = [(await self.cpu_s(large), await self.cpu_s(tenth, 10)) for _ in range(4)]
+        return sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs)
+
 
 async def idle_mib(side: Side) -> float:
     await asyncio.sleep(0.5)
@@ -78,7 +83,7 @@ async def hundred_runs_s(side: Side) -> float:
 
 
 async def token_scaling(side: Side) -> float:
-    return await side.cpu_s(lambda: side.tokens(BURST), 5) / await side.cpu_s(lambda: side.tokens(BURST // 10), 50)
+    return await side.cpu_ratio(lambda: side.tokens(BURST), lambda: side.tokens(BURST // 10))
 
 
 async def length_scaling(side: Side) -> float:
@@ -87,12 +92,27 @@ async def length_scaling(side: Side) -> float:
         for _ in range(turns - 1):
             await side.tokens(20, command=f"/continue {conversation} ")
 
-    return await side.cpu_s(lambda: converse(100), 2) / await side.cpu_s(lambda: converse(10), 20)
+    return await side.cpu_ratio(lambda: converse(100), lambda: converse(10))
+
+
+async def late_turn_scaling(side: Side) -> float:
+    async def turn_cpu_s(turns: int) -> float:
+        """Of five turns from there on, in each of ten conversations."""
+        commands = [f"/continue {(await side.tokens(20)).conversation} " for _ in range(10)]
+
+        async def turn_of_each() -> None:
+            for command in commands:
+                await side.tokens(20, command=command)
+
+        await side.cpu_s(turn_of_each, turns - 2)
+        return await side.cpu_s(turn_of_each, 5)
+
+    return await turn_cpu_s(100) / await turn_cpu_s(10)
 
 
 async def concurrency_scaling(side: Side) -> float:
     await side.many(250, 5, 0.1)
-    return await side.cpu_s(lambda: side.many(250, 5, 0.1), 3) / await side.cpu_s(lambda: side.many(25, 5, 0.1), 10)
+    return await side.cpu_ratio(lambda: side.many(250, 5, 0.1), lambda: side.many(25, 5, 0.1))
 
 
 @dataclass(frozen=True)
@@ -113,6 +133,9 @@ MEASURES = {
     "twenty": Measure("20 concurrent runs of 0.5 s, s", twenty_runs_s, EVERY_SIDE),
     "hundred": Measure("100 concurrent runs of 1 s, s", hundred_runs_s, ("ours", "floor", "workflow")),
     "tokens": Measure("CPU for 10 times the tokens (2,000 to 20,000), times", token_scaling, ("ours",)),
-    "length": Measure("CPU for 10 times the turns (10 to 100), times", length_scaling, ("ours",)),
+    "turn": Measure("CPU for a prompt in a 10 times longer conversation, times", late_turn_scaling, ("ours",)),
+    "length": Measure(
+        "CPU for a whole conversation of 10 times the turns (10 to 100), times", length_scaling, ("ours",)
+    ),
     "runs": Measure("CPU for 10 times the concurrent runs (25 to 250), times", concurrency_scaling, ("ours",)),
 }

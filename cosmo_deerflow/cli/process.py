@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
+import uvloop
 from cosmonapse import DevSynapse, Synapse, connect_synapse
 
 from cosmo_deerflow.errors import BadSetting, Unreachable
@@ -110,4 +111,4 @@ def serve(settings: Settings, host: Callable[[Process], Coroutine[Any, Any, None
                 asyncio.get_running_loop().add_signal_handler(number, process.stopping.set)
             await host(process)
 
-    asyncio.run(main())
+    uvloop.run(main())

@@ -61,11 +61,15 @@ class Gateway:
 
     async def _json(self, shape: type[T], method: str, path: str, **request: Any) -> T:
         response = await self.http.request(method, path, **request)
+        if "html" in response.headers.get("content-type", ""):
+            raise self._not_deerflow("an HTML page")
+        return self._decoded(shape, response.content)
+
+    def _decoded(self, shape: type[T], data: bytes | msgspec.Raw) -> T:
         try:
-            return msgspec.json.decode(response.content, type=shape, strict=False)  # 2.0 sends sizes as text
-        except msgspec.DecodeError as error:
-            is_page = "html" in response.headers.get("content-type", "")
-            raise self._not_deerflow("an HTML page" if is_page else "unexpected JSON") from error
+            return msgspec.json.decode(data, type=shape, strict=False)  # 2.0 sends sizes as text
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self._not_deerflow("unexpected JSON") from error
 
     async def _unless_missing(self, shape: type[T], method: str, path: str, **request: Any) -> T | None:
         try:
@@ -99,9 +103,13 @@ class Gateway:
     async def thread(self, thread_id: str) -> wire.Thread | None:
         return await self._unless_missing(wire.Thread, "GET", _thread(thread_id))
 
-    async def annotate(self, thread_id: str, metadata: Mapping[str, Any]) -> wire.Thread | None:
-        """Merges keys into the thread's metadata, and marks the thread as updated."""
-        return await self._unless_missing(wire.Thread, "PATCH", _thread(thread_id), json={"metadata": metadata})
+    async def touch(self, thread_id: str) -> wire.Thread | None:
+        """Marks the thread as in use. Unlike `thread`, this does not make the Gateway send its history."""
+        return await self._unless_missing(wire.Thread, "PATCH", _thread(thread_id), json={"metadata": {}})
+
+    async def annotate(self, thread_id: str, metadata: Mapping[str, Any]) -> None:
+        """Merges keys into the thread's metadata."""
+        await self._unless_missing(wire.Ignored, "PATCH", _thread(thread_id), json={"metadata": metadata})
 
     async def search(self, metadata: Mapping[str, Any], status: str | None = None) -> list[wire.ListedThread]:
         found: list[wire.ListedThread] = []
@@ -113,7 +121,7 @@ class Gateway:
                 return found
 
     async def delete_thread(self, thread_id: str) -> None:
-        await self._unless_missing(dict[str, Any], "DELETE", _thread(thread_id))
+        await self._unless_missing(wire.Ignored, "DELETE", _thread(thread_id))
 
     async def checkpoint(self, thread_id: str) -> wire.Checkpoint | None:
         return await self._unless_missing(wire.Checkpoint, "GET", f"{_thread(thread_id)}/state")
@@ -131,6 +139,11 @@ class Gateway:
     async def runs(self, thread_id: str) -> list[wire.RunInfo]:
         """The thread's latest 100 runs, newest first."""
         return await self._unless_missing(list[wire.RunInfo], "GET", f"{_thread(thread_id)}/runs") or []
+
+    async def latest_run(self, thread_id: str) -> wire.RunInfo | None:
+        """The only one that can be active. The Gateway has no way to list fewer, so the rest go unparsed."""
+        listed = await self._unless_missing(list[msgspec.Raw], "GET", f"{_thread(thread_id)}/runs")
+        return self._decoded(wire.RunInfo, listed[0]) if listed else None
 
     async def run(self, thread_id: str, run_id: str) -> wire.RunInfo | None:
         return await self._unless_missing(wire.RunInfo, "GET", _run(thread_id, run_id))

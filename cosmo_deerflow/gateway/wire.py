@@ -28,6 +28,10 @@ def split_content(content: Content) -> tuple[str, str]:
     return "".join(text), "".join(reasoning)
 
 
+class Ignored(msgspec.Struct):
+    """Any object."""
+
+
 class Notes(msgspec.Struct):
     hide_from_ui: Any = None
     deerflow_error_fallback: Any = None
@@ -99,8 +103,12 @@ class MessageId(msgspec.Struct, kw_only=True):
 
 
 class Outline(msgspec.Struct, kw_only=True):
-    messages: list[MessageId] = []
+    messages: list[msgspec.Raw] = []
     artifacts: list[str] | None = None
+
+    @property
+    def last_message_id(self) -> str | None:
+        return msgspec.json.decode(self.messages[-1], type=MessageId).id if self.messages else None
 
 
 class Checkpoint(msgspec.Struct, kw_only=True):

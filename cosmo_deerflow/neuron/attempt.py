@@ -123,9 +123,9 @@ class Attempt:
     async def _point_to_first_answer(self, error: BridgeError, asked: asks.Asked) -> None:
         """This ERROR closes the Pathway on which the first answer's result would have come."""
         with suppress(BridgeError):
-            for run in (await self._gateway.runs(asked.place.thread_id))[:1]:
-                if run.run_id != asked.record.run_id:
-                    error.then(f"Its latest run is {asked.place.handle(run.run_id)}")
+            run = await self._gateway.latest_run(asked.place.thread_id)
+            if run and run.run_id != asked.record.run_id:
+                error.then(f"Its latest run is {asked.place.handle(run.run_id)}")
 
     async def _place(self) -> Place:
         if self._asked:
@@ -180,11 +180,11 @@ class Attempt:
     async def _await_idle(self, place: Place) -> RunInfo | None:
         """The thread's latest run. A named session waits for one that an earlier host left going."""
         while True:
-            runs = await self._gateway.runs(place.thread_id)
-            if self._asked and [run.run_id for run in runs[:1]] != [self._asked.record.run_id]:
+            run = await self._gateway.latest_run(place.thread_id)
+            if self._asked and not (run and run.run_id == self._asked.record.run_id):
                 raise asks.already_answered()
-            if not any(run.active for run in runs):
-                return runs[0] if runs else None
+            if not (run and run.active):
+                return run
             if not self._turns:
                 raise self._conflict()
             await self._say_queued()
@@ -203,8 +203,8 @@ class Attempt:
         checkpoint = await self._gateway.checkpoint(place.thread_id)
         if checkpoint is None:
             return
-        messages, files = checkpoint.values.messages, checkpoint.values.artifacts or []
-        record.after_message, record.after_files = messages[-1].id if messages else None, len(files)
+        files = checkpoint.values.artifacts or []
+        record.after_message, record.after_files = checkpoint.values.last_message_id, len(files)
         earlier, key = records.read(RunRecord, previous.metadata), records.end_key(previous.run_id)
         if earlier and checkpoint.checkpoint_id and key not in place.metadata:
             end = EndRecord(checkpoint_id=checkpoint.checkpoint_id, files=files[earlier.after_files :])

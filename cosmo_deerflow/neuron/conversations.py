@@ -61,8 +61,8 @@ class Conversations:
             raise BadInput(f"A conversation key has 1 to {MAX_KEY_CHARS} characters")
         record = self._record(key)
         thread_id = self.thread_id(job, record.locator)
-        if keys.looks_issued(key):  # an empty PATCH reads the metadata without the whole history
-            thread = await self.gateway.annotate(thread_id, {})
+        if keys.looks_issued(key):
+            thread = await self.gateway.touch(thread_id)
         else:
             thread = await self.gateway.create_thread(thread_id, self.metadata(record))
         if not (thread and (place := self.place(thread_id, thread.metadata))):

@@ -58,8 +58,8 @@ class Handles:
                     await self._gateway.annotate(place.thread_id, {records.FOLLOWED: found.run_id})
                 await emit([RunStarted(handle, place.record.conversation)])
                 finished = await self._collect(found, emit)
-                runs = await self._gateway.runs(place.thread_id) if finished.outcome.question else []
-                is_open = bool(runs) and runs[0].run_id == found.run_id
+                latest = await self._gateway.latest_run(place.thread_id) if finished.outcome.question else None
+                is_open = latest is not None and latest.run_id == found.run_id
                 return await reply(self._conversations, job, request, finished, found.record.choice, is_open)
         except TimedOut:
             raise TimedOut("The run is past its deadline, yet DeerFlow has not ended it") from None

@@ -47,7 +47,7 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: RunRecor
         messages, files = left_by(then.messages, run_id, record) if then else None, end.files
     elif found:  # the next run was not ours, and left no record
         messages, files = found[0], []
-    elif [run.run_id for run in (await gateway.runs(thread_id))[:1]] == [run_id]:
+    elif (latest := await gateway.latest_run(thread_id)) and latest.run_id == run_id:
         messages = left_by(state.messages, run_id, record)
     if not messages and found:
         messages = found[0]

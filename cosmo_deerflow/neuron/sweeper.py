@@ -62,12 +62,12 @@ class Sweeper:
     async def _enforce(self, thread_id: str) -> float:
         """Cancels the thread's run if it is overdue. Returns when to look again."""
         try:
-            for run in await self._gateway.runs(thread_id):
-                if run.active and (record := records.read(RunRecord, run.metadata)):
-                    if record.deadline + OVERDUE_MARGIN_S > time.time():
-                        return record.deadline + OVERDUE_MARGIN_S
-                    await cancel_run(self._gateway, thread_id, run.run_id)
-                    log.info("cancelled overdue run=%s thread=%s", run.run_id, thread_id)
+            run = await self._gateway.latest_run(thread_id)
+            if run and run.active and (record := records.read(RunRecord, run.metadata)):
+                if record.deadline + OVERDUE_MARGIN_S > time.time():
+                    return record.deadline + OVERDUE_MARGIN_S
+                await cancel_run(self._gateway, thread_id, run.run_id)
+                log.info("cancelled overdue run=%s thread=%s", run.run_id, thread_id)
         except BridgeError as error:  # one thread's trouble must not shield the others
             log.warning("thread %s: %s", thread_id, error)
             return 0
@@ -82,7 +82,7 @@ class Sweeper:
                 if not (record and record.made):
                     continue
                 # 2.0 deletes a thread even under a run.
-                if any(run.active for run in await self._gateway.runs(thread.thread_id)):
+                if (run := await self._gateway.latest_run(thread.thread_id)) and run.active:
                     continue
                 if thread.thread_id not in self._in_use:
                     await self._gateway.delete_thread(thread.thread_id)
