@@ -36,8 +36,11 @@ class SynadiaNeuron(Relay):
         super().__init__(address, connection, loaded, stated_limit(max_signal_bytes))
 
     async def aclose(self) -> None:
+        """Afterwards it can serve again, as when its Dendrite is started a second time."""
         await super().aclose()
         await self._link.aclose()
+        self._slots.reopen()
+        self._work.reopen()
 
 
 keep_answers_as_text(SynadiaNeuron)

@@ -54,8 +54,11 @@ class DeerFlowNeuron(Researcher):
         await self.aclose()
 
     async def aclose(self) -> None:
+        """Afterwards it can serve again, as when its Dendrite is started a second time."""
         await super().aclose()
         await self._link.aclose()
+        self.engine.runs.reopen()
+        self.engine.work.reopen()
 
 
 keep_answers_as_text(DeerFlowNeuron)

@@ -16,8 +16,8 @@ from cosmo_deerflow.cli.local_nats import local_nats
 from cosmo_deerflow.cli.process import Process
 from cosmo_deerflow.cli.tour import Tour
 from cosmo_deerflow.errors import BridgeError, LoginFailed, Unreachable
+from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.options import GatewayOptions
-from cosmo_deerflow.neuron.engine import Engine
 from cosmo_deerflow.settings import Settings
 from cosmo_deerflow.testing import StandInGateway
 
@@ -29,16 +29,16 @@ CHECK_S = 5
 
 async def _require_deerflow(settings: Settings) -> None:
     """A host outlives a Gateway that is down, but there would be nothing to show."""
-    engine = Engine(settings)
+    gateway = Gateway(settings)
     try:
-        await asyncio.wait_for(engine.gateway.models(), CHECK_S)
+        await asyncio.wait_for(gateway.models(), CHECK_S)
     except LoginFailed:
         raise
     except (BridgeError, TimeoutError) as error:
         cause = error if isinstance(error, BridgeError) else Unreachable(f"{settings.deerflow_origin} does not answer")
         raise cause.then("Start DeerFlow, or give no DeerFlow URL to use the stand-in") from None
     finally:
-        await engine.aclose()
+        await gateway.aclose()
 
 
 async def _run(given: Settings) -> bool:

@@ -82,10 +82,6 @@ class Gateway:
     async def models(self) -> list[wire.Model]:
         return (await self._json(wire.Models, "GET", "/api/models")).models
 
-    async def assistants(self) -> list[str]:
-        found = await self._json(list[wire.Assistant], "POST", "/api/assistants/search", json={"limit": 100})
-        return [assistant.assistant_id for assistant in found]
-
     async def memory_enabled(self) -> bool:
         return (await self._json(wire.MemoryConfig, "GET", "/api/memory/config")).enabled
 

@@ -4,6 +4,7 @@ httpx's own pool scans every connection for every request, and parses HTTP in Py
 of open streams that is most of the host's CPU.
 """
 
+import asyncio
 import ssl
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -64,9 +65,12 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         is_local = origin.host in ("localhost", "127.0.0.1", "::1")
         self._proxy = None if is_local or proxy_bypass(origin.host) else getproxies().get(origin.scheme)
         self._session: aiohttp.ClientSession | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        if self._session is None:
+        # A script may call the Neuron under one `asyncio.run` after another.
+        if self._session is None or self._loop is not asyncio.get_running_loop():
+            self._loop = asyncio.get_running_loop()
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S, ssl=self._tls or True),
                 cookie_jar=aiohttp.DummyCookieJar(),

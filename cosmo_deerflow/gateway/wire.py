@@ -164,16 +164,10 @@ class Uploads(msgspec.Struct, kw_only=True):
 
 class Model(msgspec.Struct, kw_only=True):
     name: str
-    display_name: str | None = None
-    description: str | None = None
 
 
 class Models(msgspec.Struct, kw_only=True):
     models: list[Model]
-
-
-class Assistant(msgspec.Struct, kw_only=True):
-    assistant_id: str
 
 
 class MemoryConfig(msgspec.Struct, kw_only=True):

@@ -10,10 +10,10 @@ from cosmo_deerflow.gateway.request import Mode
 from cosmo_deerflow.gateway.wire import Content, split_content
 from cosmo_deerflow.neuron.options import ASSISTANT_PATTERN, AnyCaseMode, NeuronOptions
 from cosmo_deerflow.synapse import attachments
+from cosmo_deerflow.synapse.job import PROMPT_SPELLINGS
 
 MAX_PROMPT_CHARS = 4_000_000
 MAX_FILES = 100
-_SPELLINGS = ("prompt", "text", "query", "content", "message")
 Prose = Annotated[str, Field(max_length=MAX_PROMPT_CHARS)]
 
 
@@ -53,7 +53,7 @@ class Said(BaseModel):
 
 class Request(Files):
     action: Literal["run", "detach", "result", "stop", "file", "models", "new"] = "run"
-    prompt: Prose = Field("", validation_alias=AliasChoices(*_SPELLINGS))
+    prompt: Prose = Field("", validation_alias=AliasChoices(*PROMPT_SPELLINGS))
     messages: list[Said] = Field(default_factory=list)
     history: list[Said] | None = None
     clarification: Clarification | None = None
@@ -72,7 +72,7 @@ class Request(Files):
     def read(cls, input: object, context_ref: str | None) -> Self:
         if not isinstance(input, dict):
             raise BadInput('The input must be an object, such as {"prompt": "..."}')
-        given = {key: value for key, value in input.items() if not (key in _SPELLINGS and value == "")}
+        given = {key: value for key, value in input.items() if not (key in PROMPT_SPELLINGS and value == "")}
         is_chat = "message" in input and ("history" in input or context_ref is not None)
         try:
             request = cls.model_validate(given | {"is_chat": is_chat})

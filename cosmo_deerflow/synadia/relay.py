@@ -24,14 +24,13 @@ from cosmo_deerflow.errors import (
 from cosmo_deerflow.events import Queued, Status, Text
 from cosmo_deerflow.synadia.client import AgentClient, checked_address
 from cosmo_deerflow.synapse import attachments
-from cosmo_deerflow.synapse.job import VIA, Job, current_job
+from cosmo_deerflow.synapse.job import PROMPT_SPELLINGS, VIA, Job, current_job
 from cosmo_deerflow.synapse.limits import Slots, Tasks, Work
 from cosmo_deerflow.synapse.options import HostOptions
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
 MAX_ANSWER_CHARS = 64 << 20  # text and base64 together
-_SPELLINGS = ("prompt", "text", "query", "content", "message")
-_OURS = {*_SPELLINGS, "messages", "history", "attachments", "stream", "clarification", VIA}
+_OURS = {*PROMPT_SPELLINGS, "messages", "history", "attachments", "stream", "clarification", VIA}
 
 
 @dataclass
@@ -75,7 +74,7 @@ def _prompt_of(input: dict[str, Any]) -> object:
             told = "\n\n".join(f"{message.get('role')}: {message.get('content')}" for message in several)
         case _:
             told = ""
-    return next((input[key] for key in _SPELLINGS if input.get(key)), told)
+    return next((input[key] for key in PROMPT_SPELLINGS if input.get(key)), told)
 
 
 def _artifact(attachment: Attachment) -> dict[str, Any]:
@@ -140,6 +139,7 @@ class Relay:
         await self._tasks.close(1)
         if self._client:
             await self._client.aclose()
+            self._client = None
 
     async def _begin(self, job: Job, input: dict[str, Any]) -> dict[str, Any]:
         stream = bool(input.get("stream", job.caller and job.caller.stream))

@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field
 from cosmo_deerflow.events import Emit, Event
 from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
+PROMPT_SPELLINGS = ("prompt", "text", "query", "content", "message")
+"""Where cosmonapse's providers and Receptors put the text of a TASK's input."""
 VIA = "cosmo_via"
 """The envelope field that lists the agents and traces which a prompt has come through."""
 CALLER_GONE = "caller_gone"

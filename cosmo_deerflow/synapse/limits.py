@@ -71,6 +71,9 @@ class Slots:
         finally:
             self.release()
 
+    def reopen(self) -> None:
+        self._closed = False
+
     def close(self) -> None:
         """Refuses those who wait, and all who come later."""
         self._closed = True
@@ -118,6 +121,9 @@ class Work:
         await self._until_idle(grace_s)
         self._interrupt(list(self._timers))
         await self._until_idle(FAREWELL_S)
+
+    def reopen(self) -> None:
+        self.draining, self._idle = False, asyncio.Event()
 
     def _interrupt(self, timers: list[asyncio.Timeout]) -> None:
         for timer in timers:

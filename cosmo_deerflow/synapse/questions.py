@@ -14,7 +14,7 @@ from cosmo_deerflow.events import FormField, Question
 _QUESTION = TypeAdapter(Question)
 YES = frozenset({"y", "yes", "true"})
 _NO = frozenset({"n", "no", "false"})
-_FORM_LINE = re.compile(r"\s*(?:[-*]\s+)?([^:\uff1a]+)[:\uff1a](.*)")
+_COLON = re.compile("[:\uff1a]")
 _HINTS = {"number": "number", "checkbox": "yes or no", "date": "YYYY-MM-DD", "multi_select": "any of"}
 
 
@@ -127,11 +127,11 @@ def _form(fields: tuple[FormField, ...], text: str) -> Any:
     lines: list[str] = []
     preamble = lines
     for line in re.split(r"\r\n|\r|\n", text):
-        match = _FORM_LINE.fullmatch(line)
-        if match and (field := named.get(match[1].strip().casefold())):
+        name, *value = _COLON.split(line, maxsplit=1)
+        if value and (field := named.get(name.strip().lstrip("-* ").casefold())):
             if field in values:
                 raise BadInput(f"The answer gives {quoted(field.name)} twice")
-            lines = values[field] = [match[2]]
+            lines = values[field] = value
         else:
             lines.append(line)  # a value may run over several lines
     if not values:

@@ -79,6 +79,24 @@ async def test_the_neuron_can_be_called_directly_and_reads_the_environment(stand
     assert len(standin.runs) == 1
 
 
+async def test_an_axon_serves_again_when_its_dendrite_is_started_again(standin):
+    dendrite = Dendrite(synapse=MemorySynapse())
+    dendrite.attach_axon(DeerFlowAxon(deerflow_url=standin.url))
+    for _ in range(2):
+        async with dendrite:
+            assert output_of(await dispatch(dendrite, prompt="@tokens 1"))["response"] == "w0 "
+
+
+def test_the_neuron_works_under_one_event_loop_after_another(gateway):
+    neuron = DeerFlowNeuron(**gateway.settings)
+
+    async def last():
+        async with neuron:
+            return await neuron({"prompt": "@tokens 1"})
+
+    assert asyncio.run(neuron({"prompt": "@tokens 1"}))["response"] == asyncio.run(last())["response"] == "w0 "
+
+
 async def test_stop_cancels_running_and_queued_runs(host, synapse_url, standin):
     orchestrator = await host(synapse_url, DeerFlowAxon(deerflow_url=standin.url, max_runs=1, max_queue=1))
     running = await orchestrator.dispatch(neuron="deerflow", input={"prompt": "@sleep 60"})

@@ -10,6 +10,7 @@ import pytest
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, until, unwrapped, words
 from tests.harness.gateways import GatewayAt
+from tests.harness.processes import cli
 
 
 async def test_a_detached_run_is_followed_live_and_read_again_later(caller):
@@ -119,7 +120,7 @@ async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, s
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\r\n\x00", None])
-async def test_a_file_comes_as_it_is_now(standin, start_host, nats_server, content):
+async def test_a_file_comes_as_it_is_now(standin, start_host, nats_server, tmp_path, content):
     await start_host(standin)
     async with calling(nats_server.url) as caller:
         handle = (await caller.ask("@artifact 1")).handle
@@ -127,6 +128,9 @@ async def test_a_file_comes_as_it_is_now(standin, start_host, nats_server, conte
         thread.outputs.clear()
         thread.outputs |= {} if content is None else {"report.md": content}
         heard = await caller.ask(f"/result {handle}")
+        flags = ["--nats-url", nats_server.url, "--out-dir", tmp_path]
+        piped = await asyncio.to_thread(cli, "ask", "--result", handle, *flags)
+    assert (piped.stdout, "does not exist" in piped.stderr) == ("Report ready.", content is None)
     assert (heard.files, "does not exist" in heard.answer) == (thread.outputs, content is None)
 
 

@@ -77,6 +77,10 @@ def test_an_answer_that_does_not_fit_names_the_cause(reply, cause):
         questions.read_answer(FORM, reply)
 
 
+def test_a_megabyte_of_spaces_in_a_form_is_read():
+    assert questions.read_answer(FORM, "city: Oslo\n" + " " * (1 << 20)) == {"city": "Oslo"}
+
+
 def test_a_form_may_be_answered_in_prose():
     assert questions.read_answer(FORM, "You choose.") == "You choose."
 

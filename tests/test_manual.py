@@ -1,0 +1,64 @@
+"""The manual's samples run, its commands parse, and its links lead somewhere."""
+
+import ast
+import asyncio
+import re
+import shlex
+
+import pytest
+
+from cosmo_deerflow.cli.main import group
+from cosmo_deerflow.settings import load_settings
+from tests.harness.processes import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(language):
+    return [
+        pytest.param(code, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
+    ]
+
+
+@pytest.mark.parametrize("code", samples("python"))
+async def test_a_python_sample_runs(code, standin, run_command, nats_server, monkeypatch, capsys):
+    monkeypatch.setenv("DEERFLOW_URL", standin.url)
+    host = await run_command("start", "--owner", "acme", "--namespace", "dev", "--nats-url", nats_server.url)
+    await asyncio.to_thread(host.wait_for, "serving the Neuron")
+    program = compile(
+        code.replace("nats://127.0.0.1:4222", nats_server.url), "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    )
+    if running := eval(program, {}):
+        await running
+    printed = capsys.readouterr().out
+    assert bool(printed) == ("print(" in code)
+    assert ("echo: " in printed) == bool(standin.runs)
+
+
+@pytest.mark.parametrize("code", samples("toml"))
+def test_a_config_sample_loads(code, tmp_path):
+    (path := tmp_path / "config.toml").write_text(code)
+    assert load_settings(config_file=path).owner
+
+
+@pytest.mark.parametrize("code", [sample for sample in samples("sh") if "cosmo-deerflow " in sample.values[0]])
+def test_the_commands_of_a_shell_sample_parse(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"(?:^|\| )cosmo-deerflow ([^|>\n]*)", code, re.M)
+    assert lines
+    for name, *args in (shlex.split(line, comments=True) for line in lines):
+        for named_file in (arg for arg in args if re.fullmatch(r"[\w-]+\.[a-z]+", arg)):
+            (tmp_path / named_file).touch()
+        assert group.get_command(None, name).make_context(name, args).params
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_pages_and_headings_that_exist(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
