@@ -32,6 +32,7 @@ class Process:
         self.namespace = settings.namespace or DEFAULT_NAMESPACE
         self.stopping = asyncio.Event()
         self._link: Link | None = None
+        self._links: list[Link] = []
         self._lifelines: list[Callable[[], Coroutine[Any, Any, None]]] = []
 
     async def link(self) -> Link:
@@ -71,6 +72,8 @@ class Process:
             for task in waits:
                 task.cancel()
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
+        for link in self._links:
+            link.wait_at_most(self.settings.drain_s)
         for task in done:
             task.result()
         log.info("draining for up to %g s", self.settings.drain_s)
@@ -78,6 +81,7 @@ class Process:
     async def _connect(self, options: NatsOptions) -> Link:
         link = Link(options)
         await link.connect()
+        self._links.append(link)
         self.stack.push_async_callback(link.aclose)
 
         async def until_closed() -> None:

@@ -52,7 +52,13 @@ class Follower:
         self._turn = Turn()
         self._decoder = Decoder(self._turn)
         self._patience = _Patience(min(gateway.http.timeout_s, PATIENCE_S))
+        self._listed_tokens = 0
         self._replayed = False  # the finished run's buffer has had its one chance
+
+    @property
+    def tokens(self) -> int:
+        """What the run is known to have used, however it ended."""
+        return max(self._listed_tokens, self._turn.usage.total_tokens)
 
     async def collect(self) -> Outcome:
         """As `follow`, for a run that may have ended long ago."""
@@ -69,6 +75,7 @@ class Follower:
                 run = await self._gateway.run(*self._ids)
                 if run is None:
                     raise RunFailed("The run was cut short: DeerFlow no longer knows it, or its thread")
+                self._listed_tokens = run.total_tokens
                 if not run.active and (self._decoder.ended or self._replayed):
                     return await self._conclude(run)
                 if self._decoder.ended:

@@ -37,6 +37,10 @@ class Turn:
         self._questions: dict[str | None, Message] = {}
         self._files: dict[str, None] = {}
 
+    @property
+    def usage(self) -> Usage:
+        return sum(self._usage.values(), Usage())
+
     def has(self, message_id: str | None) -> bool:
         return message_id is not None and message_id in self._usage
 
@@ -117,7 +121,7 @@ class Turn:
                 "the Gateway may have been restarted, or the run rolled back",
                 recoverable=True,
             )
-        usage = sum(self._usage.values(), Usage())
+        usage = self.usage
         total = Usage(run.total_input_tokens, run.total_output_tokens, run.total_tokens)
         return Outcome(
             answer=visible(last.text),

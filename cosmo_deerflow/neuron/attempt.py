@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, StopFailed, TimedOut
-from cosmo_deerflow.events import Event, Outcome, Queued, RunStarted
+from cosmo_deerflow.events import Event, Queued, RunStarted
 from cosmo_deerflow.gateway.follow import Follower
 from cosmo_deerflow.gateway.launch import Launch, busy
 from cosmo_deerflow.gateway.request import run_body
@@ -61,7 +61,8 @@ class Attempt:
         self._detached = request.action == "detach"
         self._launch: Launch | None = None
         self._handle = ""
-        self._outcome: Outcome | None = None
+        self._follower: Follower | None = None
+        self._asks = False
         self._queued = False
 
     async def run(self) -> Output:
@@ -79,7 +80,7 @@ class Attempt:
                 if isinstance(interruption, TimedOut):
                     interruption.then("The run was cancelled")
                 raise
-            outcome = "question" if self._outcome and self._outcome.question else "answer"
+            outcome = "question" if self._asks else "answer"
             return output
         except BridgeError as error:
             outcome = error.code.lower()
@@ -91,7 +92,7 @@ class Attempt:
         finally:
             if self._launch and self._launch.run_id:
                 ids = self._job.trace_id, self._launch.thread_id, self._launch.run_id
-                tokens = self._outcome.total_usage.total_tokens if self._outcome else 0
+                tokens = self._follower.tokens if self._follower else 0
                 self._engine.report(RunReport(*ids, time.monotonic() - began, tokens, outcome))
 
     async def _in_turn(self, deadline: float) -> Output:
@@ -108,12 +109,12 @@ class Attempt:
             self._engine.threads_in_use.add(place.thread_id)
             stack.callback(self._engine.threads_in_use.discard, place.thread_id)
             finished = await self._run_in(place, deadline)
-            self._outcome = finished.outcome
+            self._asks = finished.outcome.question is not None
             if self._detached:
                 return {}
             # Still in turn, so that the next run cannot overwrite the files first.
             output = await reply(self._conversations, self._job, self._request, finished, self._choice)
-            if keep_turn and finished.outcome.question:
+            if keep_turn and self._asks:
                 keep_turn(finished.run_id, self._job.trace_id)
             return output
 
@@ -171,7 +172,8 @@ class Attempt:
             if self.on_start:
                 self.on_start(place, run_id)
             stored = partial(recall, self._gateway, place.thread_id, run_id, record)
-            outcome = await Follower(self._gateway, place.thread_id, run_id, stored, self._emit).follow(stream)
+            self._follower = Follower(self._gateway, place.thread_id, run_id, stored, self._emit)
+            outcome = await self._follower.follow(stream)
         finally:
             if stream:
                 await stream.aclose()

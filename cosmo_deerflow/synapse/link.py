@@ -86,6 +86,7 @@ class Link:
         self._connecting = asyncio.Lock()
         self._connected = False
         self._settled_at = 0.0
+        self._patient_until = float("inf")
         self._failures: list[Exception] = []  # of the first connection's attempts
 
     async def connect(self) -> Client:
@@ -130,12 +131,12 @@ class Link:
 
     async def settled(self) -> None:
         """Waits until a message published now can reach subscribers who were cut off as we were."""
-        while not self.nc.is_closed and (self.nc.is_reconnecting or self.nc.is_connecting or self._settling):
+        while time.monotonic() < min(self._settled_at, self._patient_until) and not self.nc.is_closed:
             await asyncio.sleep(0.1)
 
-    @property
-    def _settling(self) -> bool:
-        return time.monotonic() < self._settled_at
+    def wait_at_most(self, seconds: float) -> None:
+        """For a shutdown, which must end even if NATS stays away."""
+        self._patient_until = time.monotonic() + seconds
 
     async def aclose(self) -> None:
         if not self._connected:

@@ -87,6 +87,19 @@ async def test_sigterm_finishes_short_runs_and_leaves_long_ones_going(standin, s
     assert sorted(run.status for run in standin.runs) == ["running", "success", "success"]
 
 
+async def test_sigterm_ends_a_host_whose_nats_is_away(standin, start_host, nats_server):
+    host = await start_host(standin, "--drain-s", 0.5, "--namespace", "dev")
+    async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
+        await orchestrator.dispatch_task(neuron="deerflow", input={"prompt": "@tokens 900 0.05", "stream": True})
+        _, listening = caller.begin("@tokens 900 0.05")
+        await until(lambda: len(standin.runs) == 2)
+        listening.cancel()
+    nats_server.child.kill()
+    await until(lambda: "reconnecting" in host.log)
+    host.terminate()
+    assert await asyncio.to_thread(host.process.wait, 60) == 0 and "Traceback" not in host.log
+
+
 async def test_a_draining_host_leaves_new_work_to_its_replica(standin, start_host, nats_server):
     leaving = await start_host(standin, "--namespace", "dev")
     async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:

@@ -5,10 +5,14 @@ import os
 import random
 import re
 from collections import Counter
+from contextlib import AsyncExitStack
 
 import psutil
 import pytest
 
+from cosmo_deerflow.cli.host import Host
+from cosmo_deerflow.cli.process import Process
+from cosmo_deerflow.settings import load_settings
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, until, words
 from tests.harness.gateways import LOGIN, GatewayAt
@@ -17,6 +21,7 @@ from tests.harness.proxy import STREAMS, Fault, Proxy, http
 
 PROMPTS = int(os.environ.get("TEST_PROMPTS", 0))
 MIB = 1 << 20
+MIX = ["@tokens 20", "@ask", "@artifact", "@fail 401", "/detach hi", "/result nope"]
 
 
 async def in_flight(count, at_once, one):
@@ -73,15 +78,14 @@ async def test_an_answer_larger_than_a_message_is_split(standin, run_command):
 
 @pytest.mark.timeout(900)
 async def test_memory_and_sockets_are_flat_abandoned_questions_included(start_host, nats_server):
-    prompts = ["@tokens 20", "@ask", "@artifact", "@fail 401", "/detach hi", "/result nope"]
     with StandInProcess() as standin:
         host = psutil.Process((await start_host(standin, "--query-timeout-s", 0.05)).process.pid)
         idle_fds = host.num_fds()
         async with calling(nats_server.url) as caller:
 
             async def batch(count):
-                codes = await in_flight(count, 50, lambda number: code_of(prompts[number % len(prompts)]))
-                assert codes == [[None, 500, None, 500, None, 404][number % len(prompts)] for number in range(count)]
+                codes = await in_flight(count, 50, lambda number: code_of(MIX[number % len(MIX)]))
+                assert codes == [[None, 500, None, 500, None, 404][number % len(MIX)] for number in range(count)]
                 await until(lambda: host.num_fds() <= idle_fds + 1)  # the pool lets idle connections go
                 return host.memory_info().rss
 
@@ -92,6 +96,20 @@ async def test_memory_and_sockets_are_flat_abandoned_questions_included(start_ho
             grown = await batch(PROMPTS or 1800) - warm
     print(f"grew {grown / MIB:.1f} MiB from {warm / MIB:.1f} MiB")
     assert grown < 5 * MIB
+
+
+@pytest.mark.timeout(900)
+async def test_no_task_outlives_its_prompt(nats_server):
+    with StandInProcess() as standin:
+        given = {"owner": "me", "nats_url": nats_server.url, "deerflow_url": standin.url, "query_timeout_s": 0.05}
+        async with AsyncExitStack() as stack:
+            await Host(Process(load_settings(given), stack)).start(synadia=True, neuron=False)
+            caller = await stack.enter_async_context(calling(nats_server.url))
+            await caller.ask("warm")
+            idle = len(asyncio.all_tasks())
+            heard = await in_flight(PROMPTS or 300, 50, lambda number: caller.ask(MIX[number % len(MIX)]))
+            assert {each.code for each in heard} == {None, 404, 500}
+            await until(lambda: len(asyncio.all_tasks()) <= idle)
 
 
 @pytest.mark.timeout(900)

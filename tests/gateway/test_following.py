@@ -72,6 +72,13 @@ async def test_a_stream_cut_short_is_never_answered_with_the_previous_runs_answe
     assert isinstance(error, RunFailed) and "cut short" in error.message
 
 
+async def test_a_hidden_reminder_after_the_answer_does_not_hide_it():
+    reminder = {"type": "human", "id": "x", "content": "date", "additional_kwargs": {"hide_from_ui": True}}
+    later = {"type": "human", "id": "y", "content": "next", "additional_kwargs": {"run_id": "later"}}
+    _, outcome = await follow([[]], state=state_of(ai("Ours"), reminder, later, ai("Theirs", "z")))
+    assert outcome.answer == "Ours"
+
+
 async def test_narration_before_a_crash_is_not_an_answer():
     _, error = await follow([frames(update(MESSAGES[0]))], {"status": "error"}, state_of(*MESSAGES[:2]))
     assert isinstance(error, RunFailed) and "restarted" in error.message

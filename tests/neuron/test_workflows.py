@@ -136,6 +136,41 @@ async def test_detach_result_and_stop(orchestrator):
     assert code_of(await dispatch(orchestrator, action="result", handle=slow["meta"]["handle"])) == "RUN_CANCELLED"
 
 
+async def test_a_busy_conversation_refuses_and_leaves_its_run_alone(orchestrator):
+    meta = output_of(await dispatch(orchestrator, action="detach", prompt="@tokens 40 0.05"))["meta"]
+    assert code_of(await dispatch(orchestrator, prompt="hi", conversation=meta["conversation"])) == "BUSY"
+    assert output_of(await dispatch(orchestrator, action="result", handle=meta["handle"]))["response"] == words(40)
+
+
+async def test_models_lists_what_may_be_chosen(orchestrator):
+    offered = output_of(await dispatch(orchestrator, action="models"))["meta"]
+    chosen = {"mode": offered["modes"][1], "model": offered["models"][-1], "assistant": offered["assistants"][0]}
+    assert output_of(await dispatch(orchestrator, prompt="@tokens 1", **chosen))["response"] == "w0 "
+
+
+async def test_cosmo_answer_resumes_a_question(served, orchestrator):
+    command = [BIN / "cosmo", "answer", "--url", served.nats_url, "-n", served.name]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    answerer = await asyncio.create_subprocess_exec(*command, **pipes)
+    try:
+        answerer.stdin.write(b"2\n")
+        await answerer.stdout.readline()  # it is listening
+        async with await orchestrator.dispatch(
+            neuron="deerflow", input={"prompt": "@options"}, scope="terminal"
+        ) as path:
+            assert unwrapped(output_of(await path.wait_for(SignalType.FINAL, 60))["response"]) == "echo: SQLite"
+    finally:
+        answerer.kill()
+        await answerer.wait()
+
+
+async def test_a_failed_run_logs_the_tokens_that_it_used(standin, start_host, nats_server):
+    host = await start_host(standin, "--no-synadia")
+    async with orchestrating(nats_server.url) as orchestrator:
+        assert "Recursion limit" in (await dispatch(orchestrator, prompt="@loop 500")).payload["message"]
+    assert int(host.wait_for(r"tokens=(\d+) outcome=run_failed")[1]) > 5000
+
+
 async def test_each_run_logs_one_line_without_its_prompt(served, orchestrator):
     signal = await dispatch(orchestrator, prompt="confidential @tokens 1")
     meta = output_of(signal)["meta"]
