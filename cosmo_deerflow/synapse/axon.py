@@ -1,6 +1,7 @@
 """An Axon for a Neuron that runs long, reports progress and asks questions."""
 
 import hashlib
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from cosmo_deerflow.synapse.progress import Progress
 from cosmo_deerflow.synapse.registry import census, subject
 from cosmo_deerflow.synapse.sizes import limit_of
 
+_RANDOM_CHARS = 16  # of a ULID
 _SEAL_CHARS = 6
 
 
@@ -86,7 +88,7 @@ class LongAxon(Axon):
             context_ref=task.payload.get("context_ref"),
             finalize=bool(task.payload.get("finalize")),
             answers=task.parent_id,
-            asks=self._sealed(new_event_id()),
+            asks=self._new_question_id(),
             stop_reason=lambda: (stop := intake.stops.get(task.trace_id)) and stop.payload.get("reason"),
         )
         token = CURRENT.set(job)
@@ -115,6 +117,10 @@ class LongAxon(Axon):
         if not self._private:
             caller.sender = None
         return caller
+
+    def _new_question_id(self) -> str:
+        """ULIDs of one millisecond differ only at the end, which the seal overwrites: so draw anew."""
+        return self._sealed(new_event_id()[:-_RANDOM_CHARS] + secrets.token_hex(_RANDOM_CHARS // 2).upper())
 
     def _sealed(self, event_id: str) -> str:
         """The id with a last few characters by which any replica knows it for one of our questions."""

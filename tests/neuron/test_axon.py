@@ -44,6 +44,12 @@ async def test_a_question_is_answered_on_every_synapse(host, synapse_url, gatewa
         assert unwrapped(output_of(await path.wait(60))["response"]) == "echo: SQLite"
 
 
+async def test_questions_of_the_same_instant_have_ids_of_their_own(host, standin):
+    orchestrator = await host("memory", DeerFlowAxon(deerflow_url=standin.url))
+    asked = await asyncio.gather(*(dispatch(orchestrator, prompt="@ask") for _ in range(50)))
+    assert len({question.id for question in asked}) == 50
+
+
 async def test_text_and_reasoning_stream_when_asked_for(host, gateway):
     orchestrator = await host("memory", DeerFlowAxon(**gateway.settings))
     said = {"text": "", "reasoning": "", "run": ""}
