@@ -10,6 +10,7 @@ from functools import partial
 
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, StopFailed, TimedOut
 from cosmo_deerflow.events import Event, Queued, RunStarted
+from cosmo_deerflow.gateway.client import Stream
 from cosmo_deerflow.gateway.follow import Follower
 from cosmo_deerflow.gateway.launch import Launch, busy
 from cosmo_deerflow.gateway.request import run_body
@@ -17,8 +18,8 @@ from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.neuron import asks, records
 from cosmo_deerflow.neuron.conversations import Conversations, Place
 from cosmo_deerflow.neuron.engine import Engine, RunReport
-from cosmo_deerflow.neuron.recall import recall
-from cosmo_deerflow.neuron.records import EndRecord, QuestionRecord, RunRecord
+from cosmo_deerflow.neuron.recall import note_end, recall
+from cosmo_deerflow.neuron.records import QuestionRecord, RunRecord
 from cosmo_deerflow.neuron.replies import Output, add_way_back, reply, shown
 from cosmo_deerflow.neuron.request import Choice, Request
 from cosmo_deerflow.neuron.results import Finished
@@ -74,8 +75,10 @@ class Attempt:
                     output = await self._in_turn(time.time() + timeout_s)
             except (asyncio.CancelledError, TimedOut) as interruption:
                 outcome = "stopped"
+                # No STOP reaches a detached run, so there a cancellation is only our event loop ending.
+                is_left = self._detached and self._follower and not isinstance(interruption, TimedOut)
                 # Its own task, so that a second STOP cannot interrupt it.
-                if not await asyncio.shield(self._engine.tasks.spawn(self._cancel())):
+                if is_left or not await asyncio.shield(self._engine.tasks.spawn(self._cancel())):
                     outcome = "handed_over"
                 if isinstance(interruption, TimedOut):
                     interruption.then("The run was cancelled")
@@ -104,11 +107,16 @@ class Attempt:
                 keep_turn = await stack.enter_async_context(self._turns.take(answering, self._say_queued))
             await stack.enter_async_context(self._engine.runs.hold(self._say_queued))
             place = await self._place()
-            if place.thread_id in self._engine.threads_in_use:
+            stack.enter_context(self._engine.using(place.thread_id))
+            # Once the run exists the Gateway says whether the thread is busy. It may know before we do.
+            if place.thread_id in self._engine.threads_starting:
                 raise self._conflict()
-            self._engine.threads_in_use.add(place.thread_id)
-            stack.callback(self._engine.threads_in_use.discard, place.thread_id)
-            finished = await self._run_in(place, deadline)
+            self._engine.threads_starting.add(place.thread_id)
+            try:
+                record, stream = await self._start(place, deadline)
+            finally:
+                self._engine.threads_starting.discard(place.thread_id)
+            finished = await self._follow(place, record, stream)
             self._asks = finished.outcome.question is not None
             if self._detached:
                 return {}
@@ -139,14 +147,14 @@ class Attempt:
             key = f"chat:{session}"
         return await self._conversations.open(self._job, key)
 
-    async def _run_in(self, place: Place, deadline: float) -> Finished:
+    async def _start(self, place: Place, deadline: float) -> tuple[RunRecord, Stream | None]:
         previous = None if place.unused else await self._await_idle(place)
         if previous and not self._asked:
             self._read_as_answer(place, previous)
         tag = secrets.token_hex(8)
         record = RunRecord(tag=tag, deadline=deadline, choice=self._choice, detached=self._detached)
         if previous:
-            await self._close_books(place, previous, record)
+            await note_end(self._gateway, place, previous, record)
         uploads = await self._uploads.send(self._gateway, place)
         if uploads and self._asked:
             await self._await_idle(place)  # another replica may have taken an answer while the files went up
@@ -161,9 +169,12 @@ class Attempt:
         )
         self._launch = Launch(self._gateway, place.thread_id, partial(_has_tag, tag))
         try:
-            stream = await self._launch.start(body)
+            return record, await self._launch.start(body)
         except Busy:
             raise self._conflict() from None
+
+    async def _follow(self, place: Place, record: RunRecord, stream: Stream | None) -> Finished:
+        assert self._launch
         run_id = str(self._launch.run_id)
         self._handle = place.handle(run_id)
         try:
@@ -199,18 +210,6 @@ class Attempt:
         if named and asked and asked.run_id == previous.run_id:
             self._prompt = questions.as_text(questions.read_answer(asked.question, self._prompt, numbered=True))
             self._choice = Choice.of(self._request, self._engine.options, asked.choice)
-
-    async def _close_books(self, place: Place, previous: RunInfo, record: RunRecord) -> None:
-        """Notes where the previous run ended, before this one can summarize its answer away."""
-        checkpoint = await self._gateway.checkpoint(place.thread_id)
-        if checkpoint is None:
-            return
-        files = checkpoint.values.artifacts or []
-        record.after_message, record.after_files = checkpoint.values.last_message_id, len(files)
-        earlier, key = records.read(RunRecord, previous.metadata), records.end_key(previous.run_id)
-        if earlier and checkpoint.checkpoint_id and key not in place.metadata:
-            end = EndRecord(checkpoint_id=checkpoint.checkpoint_id, files=files[earlier.after_files :])
-            await self._gateway.annotate(place.thread_id, {key: end.model_dump()})
 
     async def _cancel(self) -> bool:
         """False if the run is left to one who follows it in place of its vanished caller."""

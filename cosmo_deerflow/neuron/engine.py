@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from cosmo_deerflow.errors import Forbidden, one_line
@@ -30,7 +31,7 @@ class RunReport:
     run_id: str
     duration_s: float
     tokens: int
-    outcome: str  # answer, question, stopped, or an error's code in lower case
+    outcome: str  # answer, question, stopped, handed_over, or an error's code in lower case
 
 
 class Engine:
@@ -44,9 +45,10 @@ class Engine:
         self._errands = Slots(ERRANDS_AT_ONCE, options.max_runs + options.max_queue, "requests")
         self.work = Work()
         self.tasks = Tasks()
-        self.threads_in_use: set[str] = set()
+        self.threads_starting: set[str] = set()
+        self._threads_in_use: Counter[str] = Counter()
         self.on_run: list[Callable[[RunReport], None]] = []
-        self.sweeper = Sweeper(self.gateway, options, self.threads_in_use)
+        self.sweeper = Sweeper(self.gateway, options, self._threads_in_use)
         self._sweeping: asyncio.Task[None] | None = None
         self._memory_check: asyncio.Task[bool] | None = None
         self._memory_off_until = 0.0
@@ -56,6 +58,17 @@ class Engine:
         self.sweeper.scopes.add(scope)
         if not self.work.draining and (self._sweeping is None or self._sweeping.done()):
             self._sweeping = asyncio.create_task(self.sweeper.run())
+
+    @contextmanager
+    def using(self, thread_id: str) -> Iterator[None]:
+        """Keeps the housekeeping away from a thread."""
+        self._threads_in_use[thread_id] += 1
+        try:
+            yield
+        finally:
+            self._threads_in_use[thread_id] -= 1
+            if not self._threads_in_use[thread_id]:
+                del self._threads_in_use[thread_id]
 
     @asynccontextmanager
     async def errand(self) -> AsyncIterator[None]:

@@ -1,9 +1,23 @@
 """Finds one run's messages and files in a thread that may have moved on and been summarized."""
 
 from cosmo_deerflow.gateway.client import Gateway
-from cosmo_deerflow.gateway.wire import Message, Values
+from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
 from cosmo_deerflow.neuron import records
+from cosmo_deerflow.neuron.conversations import Place
 from cosmo_deerflow.neuron.records import EndRecord, RunRecord
+
+
+async def note_end(gateway: Gateway, place: Place, previous: RunInfo, record: RunRecord) -> None:
+    """Notes where the previous run ended, before the one of `record` can summarize its answer away."""
+    checkpoint = await gateway.checkpoint(place.thread_id)
+    if checkpoint is None:
+        return
+    files = checkpoint.values.artifacts or []
+    record.after_message, record.after_files = checkpoint.values.last_message_id, len(files)
+    earlier, key = records.read(RunRecord, previous.metadata), records.end_key(previous.run_id)
+    if earlier and checkpoint.checkpoint_id and key not in place.metadata:
+        end = EndRecord(checkpoint_id=checkpoint.checkpoint_id, files=files[earlier.after_files :])
+        await gateway.annotate(place.thread_id, {key: end.model_dump()})
 
 
 def _opens(message: Message) -> object:
@@ -11,7 +25,7 @@ def _opens(message: Message) -> object:
     return message.additional_kwargs.get("run_id") if message.type == "human" else None
 
 
-def own_messages(messages: list[Message], run_id: str) -> tuple[list[Message], bool] | None:
+def _own_messages(messages: list[Message], run_id: str) -> tuple[list[Message], bool] | None:
     """The messages after the run's prompt, and whether another run follows. None without the prompt."""
     start = next((at for at, message in enumerate(messages) if _opens(message) == run_id), None)
     if start is None:
@@ -20,13 +34,13 @@ def own_messages(messages: list[Message], run_id: str) -> tuple[list[Message], b
     return messages[start:end], end is not None
 
 
-def left_by(messages: list[Message], run_id: str, record: RunRecord) -> list[Message] | None:
+def _left_by(messages: list[Message], run_id: str, record: RunRecord) -> list[Message] | None:
     """The run's messages in a state that no later run has touched.
 
     If its prompt is missing, then either 2.0 summarized it away with all before it, and the rest is the
     run's, or the run failed before it wrote anything, and the last answer is an earlier run's.
     """
-    if found := own_messages(messages, run_id):
+    if found := _own_messages(messages, run_id):
         return found[0]
     earlier = any(_opens(m) or (m.id is not None and m.id == record.after_message) for m in messages)
     return None if earlier else messages
@@ -36,7 +50,7 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: RunRecor
     state = await gateway.state(thread_id)
     if state is None:
         return None
-    found = own_messages(state.messages, run_id)
+    found = _own_messages(state.messages, run_id)
     files = (state.artifacts or [])[record.after_files :]
     if found and not found[1]:
         return Values(messages=found[0], artifacts=files, title=state.title)
@@ -44,11 +58,11 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: RunRecor
     messages = None
     if end := records.read(EndRecord, thread.metadata if thread else {}, records.end_key(run_id)):
         then = await gateway.state_at(thread_id, end.checkpoint_id)
-        messages, files = left_by(then.messages, run_id, record) if then else None, end.files
+        messages, files = _left_by(then.messages, run_id, record) if then else None, end.files
     elif found:  # the next run was not ours, and left no record
         messages, files = found[0], []
     elif (latest := await gateway.latest_run(thread_id)) and latest.run_id == run_id:
-        messages = left_by(state.messages, run_id, record)
+        messages = _left_by(state.messages, run_id, record)
     if not messages and found:
         messages = found[0]
     return Values(messages=messages, artifacts=files, title=state.title) if messages else None

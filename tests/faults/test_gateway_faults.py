@@ -118,6 +118,17 @@ async def test_a_stream_that_cannot_be_rejoined_is_an_error_with_the_way_back(pa
     assert (await path.caller.ask(f"/result {heard.handle}")).answer == words(200)
 
 
+async def test_a_question_can_be_answered_while_its_detached_runs_own_stream_is_stalled(
+    standin, start_host, nats_server
+):
+    async with Proxy(standin.url) as proxy:
+        await start_host(proxy)
+        proxy.on(START, Fault(after=2_000, stall=True))
+        async with calling(nats_server.url) as caller:
+            handle = (await caller.ask("/detach @ask")).handle
+            assert (await caller.ask(f"/result {handle}", replies=["@tokens 1"])).answer.endswith("w0 ")
+
+
 async def test_a_cancel_that_another_worker_refuses_is_retried_then_reported(path):
     conflict = Fault(forward=False, reply=http(409, b'{"detail":"another worker"}', "application/json"))
     handle = (await path.caller.ask("/detach @tokens 900 0.05")).handle

@@ -93,14 +93,15 @@ async def test_an_axon_serves_again_when_its_dendrite_is_started_again(standin):
             assert output_of(await dispatch(dendrite, prompt="@tokens 1"))["response"] == "w0 "
 
 
-def test_the_neuron_works_under_one_event_loop_after_another(gateway):
+def test_a_detached_run_outlives_the_event_loop_that_started_it(gateway):
     neuron = DeerFlowNeuron(**gateway.settings)
 
-    async def last():
+    async def collect(handle):
         async with neuron:
-            return await neuron({"prompt": "@tokens 1"})
+            return await neuron({"action": "result", "handle": handle})
 
-    assert asyncio.run(neuron({"prompt": "@tokens 1"}))["response"] == asyncio.run(last())["response"] == "w0 "
+    detached = asyncio.run(neuron({"action": "detach", "prompt": "@tokens 20 0.05"}))
+    assert asyncio.run(collect(detached["meta"]["handle"]))["response"] == words(20)
 
 
 async def test_stop_cancels_running_and_queued_runs(host, synapse_url, standin):

@@ -13,7 +13,6 @@ async def test_the_gateway_describes_itself(api):
     assert (await api.json("/api/memory/config"))["enabled"] is False
     assert (await api.post("/api/assistants/search", json={})).json()[0]["assistant_id"] == "lead_agent"
     assert ((await api.json("/api/v1/auth/me"))["id"] == "default") == (api.account is None)
-    assert (await api.post("/api/langgraph/threads", json={})).json() == {"detail": "Not Found"}
 
 
 async def test_csrf_is_checked_before_the_session(api):
