@@ -18,7 +18,7 @@ from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.neuron import asks, records
 from cosmo_deerflow.neuron.conversations import Conversations, Place
 from cosmo_deerflow.neuron.engine import Engine, RunReport
-from cosmo_deerflow.neuron.recall import note_end, recall
+from cosmo_deerflow.neuron.recall import note_end, note_files, recall
 from cosmo_deerflow.neuron.records import QuestionRecord, RunRecord
 from cosmo_deerflow.neuron.replies import Output, add_way_back, reply, shown
 from cosmo_deerflow.neuron.request import Choice, Request
@@ -188,6 +188,7 @@ class Attempt:
         finally:
             if stream:
                 await stream.aclose()
+        await note_files(self._gateway, place.thread_id, run_id, record, outcome.files)
         return Finished(place, run_id, outcome)
 
     async def _await_idle(self, place: Place) -> RunInfo | None:

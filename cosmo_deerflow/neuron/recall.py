@@ -1,10 +1,16 @@
 """Finds one run's messages and files in a thread that may have moved on and been summarized."""
 
+import logging
+from collections.abc import Sequence
+
+from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
 from cosmo_deerflow.neuron import records
 from cosmo_deerflow.neuron.conversations import Place
-from cosmo_deerflow.neuron.records import EndRecord, RunRecord
+from cosmo_deerflow.neuron.records import EndRecord, FilesRecord, RunRecord
+
+log = logging.getLogger(__name__)
 
 
 async def note_end(gateway: Gateway, place: Place, previous: RunInfo, record: RunRecord) -> None:
@@ -18,6 +24,16 @@ async def note_end(gateway: Gateway, place: Place, previous: RunInfo, record: Ru
     if earlier and checkpoint.checkpoint_id and key not in place.metadata:
         end = EndRecord(checkpoint_id=checkpoint.checkpoint_id, files=files[earlier.after_files :])
         await gateway.annotate(place.thread_id, {key: end.model_dump()})
+
+
+async def note_files(gateway: Gateway, thread_id: str, run_id: str, record: RunRecord, files: Sequence[str]) -> None:
+    """The thread lists a path once, so only a tool call, which may be summarized, shows it presented again."""
+    if not (files and record.after_files):
+        return
+    try:
+        await gateway.annotate(thread_id, {records.files_key(run_id): FilesRecord(files=list(files)).model_dump()})
+    except BridgeError as error:  # the answer in hand is whole all the same
+        log.warning("thread %s: the run's files could not be noted: %s", thread_id, error)
 
 
 def _opens(message: Message) -> object:
@@ -52,11 +68,13 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: RunRecor
         return None
     found = _own_messages(state.messages, run_id)
     files = (state.artifacts or [])[record.after_files :]
-    if found and not found[1]:
-        return Values(messages=found[0], artifacts=files, title=state.title)
-    thread = await gateway.thread(thread_id)
+    is_last = found is not None and not found[1]
+    thread = None if is_last and not record.after_files else await gateway.thread(thread_id)
+    metadata = thread.metadata if thread else {}
     messages = None
-    if end := records.read(EndRecord, thread.metadata if thread else {}, records.end_key(run_id)):
+    if found and is_last:
+        messages = found[0]
+    elif end := records.read(EndRecord, metadata, records.end_key(run_id)):
         then = await gateway.state_at(thread_id, end.checkpoint_id)
         messages, files = _left_by(then.messages, run_id, record) if then else None, end.files
     elif found:  # the next run was not ours, and left no record
@@ -65,4 +83,6 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: RunRecor
         messages = _left_by(state.messages, run_id, record)
     if not messages and found:
         messages = found[0]
+    if noted := records.read(FilesRecord, metadata, records.files_key(run_id)):
+        files = [*noted.files, *files]
     return Values(messages=messages, artifacts=files, title=state.title) if messages else None

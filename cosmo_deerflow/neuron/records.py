@@ -48,6 +48,12 @@ class EndRecord(BaseModel):
     files: list[str] = Field(default_factory=list)
 
 
+class FilesRecord(BaseModel):
+    """What a run presented, in a thread that had files before it."""
+
+    files: list[str]
+
+
 class QuestionRecord(BaseModel):
     """The thread's latest question. It is open while its run is the thread's latest."""
 
@@ -66,6 +72,10 @@ class AskRecord(BaseModel):
 
 def end_key(run_id: str) -> str:
     return f"cosmo_deerflow_end_{run_id}"
+
+
+def files_key(run_id: str) -> str:
+    return f"cosmo_deerflow_files_{run_id}"
 
 
 def ask_flag(ask_id: str) -> str:

@@ -27,6 +27,7 @@ VERSION_1 = [
     (records.EndRecord, {"checkpoint_id": "1f2", "files": ["/mnt/user-data/outputs/a.md"]}),
     (records.QuestionRecord, {"run_id": "r", "question": QUESTION, "choice": CHOICE}),
     (records.AskRecord, {"run_id": "r", "finalize": True, "stream": False}),
+    (records.FilesRecord, {"files": ["/mnt/user-data/outputs/a.md"]}),
 ]
 
 

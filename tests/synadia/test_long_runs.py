@@ -47,6 +47,30 @@ async def test_summarization_loses_no_result(start_host, nats_server, version):
     assert [(heard.answer, heard.files) for heard in (own, after)] == [("Report ready.", first.files)] * 2
 
 
+async def test_summarization_loses_no_file_that_a_later_run_presented_again(start_host, nats_server):
+    async with StandInGateway(version="2.0") as standin:  # its summary takes the run's own tool calls too
+        await start_host(standin)
+        async with calling(nats_server.url) as caller:
+            first = await caller.ask("@artifact 1")
+            revised = await caller.ask(f"/continue {first.conversation} @artifact 2")
+            [thread_id] = standin.threads
+            standin.summarize(thread_id)
+            own = await caller.ask(f"/result {revised.handle}")
+            last = await caller.ask(f"/continue {first.conversation} @tokens 3")
+            after = await caller.ask(f"/file {revised.handle} 0 report.md")
+            without = await caller.ask(f"/result {last.handle}")
+    assert len(revised.files["report.md"]) > len(first.files["report.md"])
+    assert (own.files, after.files, without.files) == (revised.files, revised.files, {})
+
+
+async def test_a_file_that_is_presented_again_belongs_to_both_runs(caller):
+    first = await caller.ask("@artifact 1")
+    again = await caller.ask(f"/continue {first.conversation} @artifact 1")
+    last = await caller.ask(f"/continue {first.conversation} hello")
+    results = [await caller.ask(f"/result {heard.handle}") for heard in (first, again, last)]
+    assert [list(heard.files) for heard in results] == [["report.md"], ["report.md"], []]
+
+
 async def test_a_run_that_failed_at_its_start_is_not_given_the_answer_before_it(gateway, start_host, nats_server):
     await start_host(gateway, "--allowed-assistants", "ghost")
     async with calling(nats_server.url) as caller:
