@@ -11,12 +11,11 @@ from hypothesis import settings
 from cosmo_deerflow.settings import ENV_PREFIX, OTHER_ENV_NAMES
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
-from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_URLS, GatewayAt
+from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_URLS, GatewayAt
 from tests.harness.processes import Command, NatsServer, StandInProcess
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
-NO_REAL_GATEWAY = pytest.param("real", marks=pytest.mark.skip(reason="TEST_DEERFLOW_URLS is not set"))
 
 
 @pytest.fixture(scope="session", autouse=True)

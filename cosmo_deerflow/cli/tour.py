@@ -6,7 +6,6 @@ Each prompt is a plain request for a real model, with a last line that a scripte
 import asyncio
 import hashlib
 import json
-import os
 import re
 import sys
 from collections import Counter
@@ -17,6 +16,7 @@ from cosmonapse import Dendrite, SignalType
 from synadia_ai.agents import Agent, Agents, NatsAgentError, Query, ResponseChunk
 
 from cosmo_deerflow.cli.client.inert import inert
+from cosmo_deerflow.cli.client.keyboard import typed_line
 from cosmo_deerflow.errors import BridgeError, one_line
 from cosmo_deerflow.settings import Settings
 
@@ -66,14 +66,7 @@ class Page:
             self.prompt(default)
             return default
         self.text(f"Your answer [{default}]: ", "cyan")
-        # Not `input` in a thread, which would keep the process alive after Ctrl-C.
-        loop, typed = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(sys.stdin, typed.set)
-        try:
-            await typed.wait()
-        finally:
-            loop.remove_reader(sys.stdin)
-        line = os.read(sys.stdin.fileno(), 4096).decode(errors="replace")
+        line = await typed_line()
         self._in_line = not line.endswith("\n")
         return line.strip() or default
 

@@ -114,10 +114,10 @@ class Http:
             request["content"] = to_json(json)
         session = self._login.headers
         response = await self._send(method, path, headers=headers | session, **request)
-        if not response.is_success and wants_login(response):
+        if wants_login(response):
             await self._login.renew(session)
             response = await self._send(method, path, headers=headers | self._login.headers, **request)
-            if not response.is_success and wants_login(response):
+            if wants_login(response):
                 raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}")
         if not response.is_success:
             raise Refused(response.status_code, _detail(response))

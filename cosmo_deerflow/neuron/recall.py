@@ -41,48 +41,43 @@ def _opens(message: Message) -> object:
     return message.additional_kwargs.get("run_id") if message.type == "human" else None
 
 
-def _own_messages(messages: list[Message], run_id: str) -> tuple[list[Message], bool] | None:
-    """The messages after the run's prompt, and whether another run follows. None without the prompt."""
+def _own_messages(messages: list[Message], run_id: str) -> tuple[list[Message], bool]:
+    """The run's messages from its prompt on, and whether they end the thread. Empty without the prompt."""
     start = next((at for at, message in enumerate(messages) if _opens(message) == run_id), None)
     if start is None:
-        return None
+        return [], False
     end = next((at for at in range(start, len(messages)) if _opens(messages[at]) not in (None, run_id)), None)
-    return messages[start:end], end is not None
+    return messages[start:end], end is None
 
 
-def _left_by(messages: list[Message], run_id: str, record: RunRecord) -> list[Message] | None:
+def _left_by(messages: list[Message], run_id: str, record: RunRecord) -> list[Message]:
     """The run's messages in a state that no later run has touched.
 
     If its prompt is missing, then either 2.0 summarized it away with all before it, and the rest is the
     run's, or the run failed before it wrote anything, and the last answer is an earlier run's.
     """
-    if found := _own_messages(messages, run_id):
-        return found[0]
+    if own := _own_messages(messages, run_id)[0]:
+        return own
     earlier = any(_opens(m) or (m.id is not None and m.id == record.after_message) for m in messages)
-    return None if earlier else messages
+    return [] if earlier else messages
 
 
 async def recall(gateway: Gateway, thread_id: str, run_id: str, record: RunRecord) -> Values | None:
     state = await gateway.state(thread_id)
     if state is None:
         return None
-    found = _own_messages(state.messages, run_id)
+    messages, is_last = _own_messages(state.messages, run_id)
     files = (state.artifacts or [])[record.after_files :]
-    is_last = found is not None and not found[1]
     thread = None if is_last and not record.after_files else await gateway.thread(thread_id)
     metadata = thread.metadata if thread else {}
-    messages = None
-    if found and is_last:
-        messages = found[0]
-    elif end := records.read(EndRecord, metadata, records.end_key(run_id)):
-        then = await gateway.state_at(thread_id, end.checkpoint_id)
-        messages, files = _left_by(then.messages, run_id, record) if then else None, end.files
-    elif found:  # the next run was not ours, and left no record
-        messages, files = found[0], []
-    elif (latest := await gateway.latest_run(thread_id)) and latest.run_id == run_id:
-        messages = _left_by(state.messages, run_id, record)
-    if not messages and found:
-        messages = found[0]
+    if not is_last:
+        if end := records.read(EndRecord, metadata, records.end_key(run_id)):
+            then = await gateway.state_at(thread_id, end.checkpoint_id)
+            messages, files = _left_by(then.messages if then else [], run_id, record) or messages, end.files
+        elif messages:  # the next run was not ours, and left no record
+            files = []
+        elif (latest := await gateway.latest_run(thread_id)) and latest.run_id == run_id:
+            messages = _left_by(state.messages, run_id, record)
     if noted := records.read(FilesRecord, metadata, records.files_key(run_id)):
         files = [*noted.files, *files]
     return Values(messages=messages, artifacts=files, title=state.title) if messages else None

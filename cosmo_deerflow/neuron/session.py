@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from cosmo_deerflow.errors import Forbidden
 from cosmo_deerflow.gateway.client import Gateway
@@ -85,6 +86,9 @@ class Session(Conversations):
             self._generation += 1  # a host that served the session meanwhile has moved it on
         return place
 
+    def metadata(self, record: ThreadRecord) -> dict[str, Any]:
+        return super().metadata(record) | {records.SESSION: True}
+
     async def renew(self, job: Job) -> Place:
         old = await self.open(job, None)
         await self.gateway.annotate(old.thread_id, {records.RETIRED: True})
@@ -99,7 +103,7 @@ class Session(Conversations):
         record = ThreadRecord(locator=f"{generation:0{keys.LOCATOR_CHARS}x}", conversation=self.name)
         thread_id = self.thread_id(job, record.locator)
         try:
-            thread = await self.gateway.create_thread(thread_id, self.metadata(record) | {records.SESSION: True})
+            thread = await self.gateway.create_thread(thread_id, self.metadata(record))
         except Refused as error:
             if error.status == 500:
                 error.then(f"If the thread {thread_id} is another DeerFlow user's, choose another session name")
@@ -107,7 +111,7 @@ class Session(Conversations):
         metadata = thread.metadata
         if records.SCOPE not in metadata:  # made by Synadia's channel, or in DeerFlow's UI
             record.made = False
-            claim = self.metadata(record) | {records.SESSION: True}
+            claim = self.metadata(record)
             await self.gateway.annotate(thread_id, claim)
             metadata |= claim
         if not (place := self.place(thread_id, metadata)):

@@ -30,11 +30,8 @@ class Uploads:
         self._objects = request.objects
         self._bucket = bucket
 
-    def __bool__(self) -> bool:
-        return bool(self._inline or self._objects)
-
     async def send(self, gateway: Gateway, place: Place) -> list[Upload]:
-        if not self:
+        if not (self._inline or self._objects):
             return []
         stored: list[Upload] = []
         async with self._opened() as files:

@@ -32,9 +32,9 @@ def checked_address(address: str) -> str:
     return address
 
 
-def choose(found: list[Agent], address: str) -> list[Agent]:
+def _choose(found: list[Agent], address: str) -> list[Agent]:
     """The instances of the one agent at `address`."""
-    wanted = checked_address(address).split(".")
+    wanted = address.split(".")
     matches = [a for a in found if all(w in ("*", t) for w, t in zip(wanted, address_of(a).split("."), strict=False))]
     names = sorted({address_of(agent) for agent in matches})
     if len(names) > 1:
@@ -64,7 +64,7 @@ class AgentClient:
         async with self._finding:
             fresh = self._instances and time.monotonic() - self._found_at < REDISCOVER_S
             if not (fresh and all(await self._alive(self._instances))):
-                self._instances = choose(await self._agents.discover(), self._address)
+                self._instances = _choose(await self._agents.discover(), self._address)
                 self._found_at = time.monotonic()
             return self._instances
 

@@ -18,7 +18,7 @@ from cosmo_deerflow.synadia.service import reply_subject
 from cosmo_deerflow.synadia.trace import Trace
 from cosmo_deerflow.synadia.translator import Translator
 from cosmo_deerflow.synapse.job import CALLER_GONE, VIA, Caller
-from cosmo_deerflow.synapse.limits import FAREWELL_S, Slots, Work
+from cosmo_deerflow.synapse.limits import FAREWELL_S, Slots, Work, shut_down
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Desk:
             except BridgeError as error:
                 failure = error
             except asyncio.CancelledError:
-                await reply.fail(ShuttingDown("This host shut down before the answer was whole"))
+                await reply.fail(shut_down())
                 raise
             except Exception as error:
                 log.exception("a prompt failed")

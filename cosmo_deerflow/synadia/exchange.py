@@ -9,13 +9,14 @@ from cosmonapse import Dendrite, Directed, Signal, SignalType
 from cosmonapse.envelope import task_signal
 from synadia_ai.agents import Envelope, ProtocolError, decode
 
-from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, RunCancelled, TimedOut, Unreachable
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, RunCancelled, Unreachable
 from cosmo_deerflow.synadia.outlet import Outlet
 from cosmo_deerflow.synadia.reply import Reply
 from cosmo_deerflow.synadia.trace import Trace
 from cosmo_deerflow.synadia.watch import PROBE_EVERY_S, Watch
 from cosmo_deerflow.synapse import attachments, questions
 from cosmo_deerflow.synapse.job import Caller
+from cosmo_deerflow.synapse.limits import timed_out
 from cosmo_deerflow.synapse.progress import KEEPALIVE_S
 from cosmo_deerflow.synapse.signals import to_event
 from cosmo_deerflow.synapse.sizes import SizeLimit
@@ -113,7 +114,7 @@ class Exchange:
                 if event := to_event(signal):
                     await self._outlet.event(event)
             await self._reply.keep_alive()
-        raise TimedOut(f"No answer within the time limit, run_timeout_s ({route.run_timeout_s:g} s)")
+        raise timed_out(route.run_timeout_s)
 
     async def _check_alive(self, *, sends_keepalives: bool) -> None:
         if self._route.watch:

@@ -19,6 +19,14 @@ def _draining() -> Overloaded:
     return Overloaded("This host is shutting down, and started nothing: send the request again")
 
 
+def shut_down() -> ShuttingDown:
+    return ShuttingDown("This host shut down before the answer was whole")
+
+
+def timed_out(run_timeout_s: float | None) -> TimedOut:
+    return TimedOut(f"No answer within the time limit, run_timeout_s ({run_timeout_s:g} s)")
+
+
 class Slots:
     """A first-come semaphore that refuses when its queue is full."""
 
@@ -106,8 +114,8 @@ class Work:
             if not timer.expired():
                 raise
             if timer in self._interrupted:
-                raise ShuttingDown("This host shut down before the answer was whole") from None
-            raise TimedOut(f"No answer within the time limit, run_timeout_s ({timeout_s:g} s)") from None
+                raise shut_down() from None
+            raise timed_out(timeout_s) from None
         finally:
             del self._timers[timer]
             self._interrupted.discard(timer)

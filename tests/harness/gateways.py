@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass
 
 import httpx
+import pytest
 
 LOGIN = ("admin@example.com", "stand-in-password")
 REAL_URLS = [url.strip() for url in os.environ.get("TEST_DEERFLOW_URLS", "").split(",") if url.strip()]
 REAL_LOGIN = (os.environ.get("TEST_DEERFLOW_USERNAME", ""), os.environ.get("TEST_DEERFLOW_PASSWORD", ""))
+NO_REAL_GATEWAY = pytest.param("real", marks=pytest.mark.skip(reason="TEST_DEERFLOW_URLS is not set"))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-import os
 from contextlib import AsyncExitStack
 
 import pytest
 
 from cosmo_deerflow.testing import StandInGateway
+from tests.harness.gateways import NO_REAL_GATEWAY, REAL_LOGIN, REAL_URLS
 
 from .raw import Client
 
@@ -13,16 +13,13 @@ STAND_INS = {
     for version in ("2.0", "2.1")
     for login in (None, ACCOUNT)
 }
-REAL_URLS = [url.strip() for url in os.environ.get("TEST_DEERFLOW_URLS", "").split(",") if url.strip()]
-REAL_ACCOUNT = (os.environ.get("TEST_DEERFLOW_USERNAME"), os.environ.get("TEST_DEERFLOW_PASSWORD"))
-NO_REAL = pytest.param("real", marks=pytest.mark.skip(reason="TEST_DEERFLOW_URLS is not set"))
 
 
-@pytest.fixture(params=[*STAND_INS, *(REAL_URLS or [NO_REAL])])
+@pytest.fixture(params=[*STAND_INS, *(REAL_URLS or [NO_REAL_GATEWAY])])
 async def api(request):
     """A client of each stand-in and each real Gateway, logged in where that is needed."""
     async with AsyncExitStack() as stack:
-        url, account = request.param, REAL_ACCOUNT
+        url, account = request.param, REAL_LOGIN
         if url in STAND_INS:
             url, account = (await stack.enter_async_context(StandInGateway(**STAND_INS[url]))).url, ACCOUNT
         client = await stack.enter_async_context(Client(url))

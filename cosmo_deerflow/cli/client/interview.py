@@ -1,9 +1,6 @@
 """Takes the answer to a question from the keyboard, a form field by field."""
 
-import asyncio
 import json
-import os
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cosmo_deerflow.cli.client.inert import inert_line
+from cosmo_deerflow.cli.client.keyboard import typed_line
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.events import FormField, Question
 from cosmo_deerflow.synapse import questions
@@ -55,18 +53,13 @@ async def _value(field: FormField, console: Console) -> Any:
 
 
 async def _line(console: Console, prompt: Text) -> str:
-    """Not `input`: NATS must be served meanwhile, and a thread that reads could not be cancelled."""
     console.print(prompt, end="", soft_wrap=True)
-    loop, descriptor, ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
-    typed = b""
-    loop.add_reader(descriptor, ready.set)
+    typed = ""
     try:
-        await ready.wait()
-        typed = os.read(descriptor, 1 << 16)  # a terminal gives one line at a time
+        typed = await typed_line()
     finally:
-        loop.remove_reader(descriptor)
-        if not typed.endswith(b"\n"):
+        if not typed.endswith("\n"):
             console.print()
     if not typed:
         raise EOFError
-    return typed.decode(errors="replace").strip()
+    return typed.strip()
