@@ -14,7 +14,7 @@ import psutil
 from benchmarks import report, rig
 from benchmarks.callers import Floor, SynadiaCaller, WorkflowCaller
 from benchmarks.measures import EVERY_SIDE, MEASURES, Side
-from cosmo_deerflow.cli.local_nats import local_nats
+from cosmo_deerflow.host.local_nats import local_nats
 
 REAL_GATEWAY = ("DEERFLOW_URL", "DEERFLOW_USERNAME", "DEERFLOW_PASSWORD")
 

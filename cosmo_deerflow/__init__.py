@@ -7,18 +7,18 @@ __version__ = "0.1.0"
 __all__ = ["BridgeError", "DeerFlowAxon", "DeerFlowNeuron", "SynadiaAxon", "SynadiaDendrite", "SynadiaNeuron"]
 
 if TYPE_CHECKING:
-    from cosmo_deerflow.attached import SynadiaAxon, SynadiaNeuron
+    from cosmo_deerflow.deerflow import DeerFlowAxon, DeerFlowNeuron
     from cosmo_deerflow.errors import BridgeError
-    from cosmo_deerflow.plugin import DeerFlowAxon, DeerFlowNeuron
+    from cosmo_deerflow.synadia.attached import SynadiaAxon, SynadiaNeuron
     from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
 
 _HOMES = {
     "BridgeError": "errors",
-    "DeerFlowAxon": "plugin",
-    "DeerFlowNeuron": "plugin",
-    "SynadiaAxon": "attached",
+    "DeerFlowAxon": "deerflow",
+    "DeerFlowNeuron": "deerflow",
+    "SynadiaAxon": "synadia.attached",
     "SynadiaDendrite": "synadia.dendrite",
-    "SynadiaNeuron": "attached",
+    "SynadiaNeuron": "synadia.attached",
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 from cosmonapse.synapse.dev import DevSynapseServer
 from hypothesis import settings
 
-from cosmo_deerflow.settings import ENV_PREFIX, OTHER_ENV_NAMES
+from cosmo_deerflow.settings.loading import ENV_PREFIX, OTHER_ENV_NAMES
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
 from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_URLS, GatewayAt

@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from cosmo_deerflow.cli.main import group
-from cosmo_deerflow.settings import load_settings
+from cosmo_deerflow.settings.loading import load_settings
 from tests.harness.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

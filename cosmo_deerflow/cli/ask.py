@@ -12,16 +12,15 @@ from typing import IO, Any, get_args
 
 import click
 
-from cosmo_deerflow.cli.client import records
-from cosmo_deerflow.cli.client.call import Request
-from cosmo_deerflow.cli.client.lifetime import Lifetime
-from cosmo_deerflow.cli.client.output import COMMAND, LogToStatus, Output, View
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
+from cosmo_deerflow.cli.terminal import records
+from cosmo_deerflow.cli.terminal.call import Request
+from cosmo_deerflow.cli.terminal.lifetime import Lifetime
+from cosmo_deerflow.cli.terminal.output import COMMAND, LogToStatus, Output, View
 from cosmo_deerflow.errors import BadInput, BridgeError
-from cosmo_deerflow.gateway.request import Mode
-from cosmo_deerflow.synapse.attachments import checked_name
-from cosmo_deerflow.synapse.link import shown
-from cosmo_deerflow.synapse.options import NatsOptions
+from cosmo_deerflow.model.files import checked_name
+from cosmo_deerflow.model.requests import Mode
+from cosmo_deerflow.settings.common import NatsSettings, shown
 
 MAX_PROMPT_BYTES = 8 << 20
 EXIT_CODES: dict[records.Outcome, int] = {
@@ -83,7 +82,7 @@ def _files(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]) 
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the run's records as JSON Lines.")
 @click.option("--record", type=click.Path(path_type=Path), help="Write the records to this new file, for `replay`.")
-@setting_flags(["agent", "owner", "session", *NatsOptions.model_fields])
+@setting_flags(["agent", "owner", "session", *NatsSettings.model_fields])
 def ask(
     words: tuple[str, ...],
     files: tuple[Path, ...],

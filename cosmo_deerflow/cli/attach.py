@@ -7,12 +7,12 @@ import click
 from cosmonapse import Dendrite
 
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.cli.process import Process, serve
 from cosmo_deerflow.errors import BadSetting
+from cosmo_deerflow.host.process import Process, serve
+from cosmo_deerflow.settings.common import HostSettings, NatsSettings
 from cosmo_deerflow.synadia.client import address_of, checked_address
 from cosmo_deerflow.synadia.relay import Relay
-from cosmo_deerflow.synapse.axon import LongAxon
-from cosmo_deerflow.synapse.options import HostOptions, NatsOptions
+from cosmo_deerflow.synapse.axon import StreamingAxon
 from cosmo_deerflow.synapse.sizes import DEV
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 @click.option("--neuron-id", required=True, metavar="VALUE", help="The id of the new Neuron.")
 @setting_flags(
     [
-        *(name for name in HostOptions.model_fields if name not in ("shared_memory", "tool_outputs")),
-        *NatsOptions.model_fields,
+        *(name for name in HostSettings.model_fields if name not in ("shared_memory", "tool_outputs")),
+        *NatsSettings.model_fields,
         "synapse",
         "namespace",
     ]
@@ -42,7 +42,7 @@ def attach(address: str, **flags: Any) -> None:
             raise BadSetting(f"Refused a loop: {address_of(agent)} is the Neuron {neuron_id} itself, exposed")
         synapse = await process.synapse()
         worker = Dendrite(synapse=synapse, namespace=namespace, dendrite_id=f"{neuron_id}-host", role="worker")
-        worker.attach_axon(LongAxon(neuron_id=neuron_id, neuron=relay))
+        worker.attach_axon(StreamingAxon(neuron_id=neuron_id, neuron=relay))
         await process.stack.enter_async_context(worker)
         process.stack.push_async_callback(relay.drain)
         log.info("serving %s as the Neuron %s in the namespace %s", address_of(agent), neuron_id, namespace)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from cosmo_deerflow.cli.flags import setting_flags
-from cosmo_deerflow.settings import config_path
+from cosmo_deerflow.settings.loading import config_path
 
 
 @click.command()

@@ -11,17 +11,17 @@ from pydantic import SecretStr
 from synadia_ai.agents import Agents
 
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.cli.host import Host
-from cosmo_deerflow.cli.local_nats import local_nats
-from cosmo_deerflow.cli.process import Process
 from cosmo_deerflow.cli.tour import Tour
 from cosmo_deerflow.errors import BridgeError, LoginFailed, Unreachable
 from cosmo_deerflow.gateway.client import Gateway
-from cosmo_deerflow.gateway.options import GatewayOptions
-from cosmo_deerflow.settings import Settings
+from cosmo_deerflow.host.host import Host
+from cosmo_deerflow.host.local_nats import local_nats
+from cosmo_deerflow.host.process import Process
+from cosmo_deerflow.settings.gateway import GatewaySettings
+from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.testing import StandInGateway
 
-DEERFLOW_SETTINGS = (*GatewayOptions.model_fields, "model", "assistant")
+DEERFLOW_SETTINGS = (*GatewaySettings.model_fields, "model", "assistant")
 # All the prompts are one person's, so DeerFlow's memory carries nothing from one caller to another.
 OWN_SETTINGS = {"owner": "demo", "namespace": "demo", "shared_memory": True, "drain_s": 0}
 CHECK_S = 5

@@ -10,14 +10,14 @@ from typing import Any
 
 import click
 
+from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.cli.process import Process
 from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreachable, quoted
-from cosmo_deerflow.gateway.http import Refused
-from cosmo_deerflow.neuron.engine import Engine
-from cosmo_deerflow.settings import Settings, config_path
-from cosmo_deerflow.synadia.options import require_owner
-from cosmo_deerflow.synapse.objects import Bucket
+from cosmo_deerflow.gateway.http import HttpStatusError
+from cosmo_deerflow.host.process import Process
+from cosmo_deerflow.runs.engine import Engine
+from cosmo_deerflow.settings.agent import require_owner
+from cosmo_deerflow.settings.loading import Settings, config_path
 
 
 @dataclass
@@ -64,7 +64,7 @@ async def _check_deerflow(report: Report, settings: Settings, synadia: bool) -> 
         except BridgeError as error:
             if isinstance(error, Unreachable):
                 error.then("Start DeerFlow, or correct deerflow_url")
-            elif isinstance(error, Refused):
+            elif isinstance(error, HttpStatusError):
                 error = BadSetting(f"{settings.deerflow_origin} is not DeerFlow's Gateway (HTTP {error.status})")
                 error.then("Correct deerflow_url; DeerFlow's usual port is 2026")
             report.note("deerflow_reachable", error)

@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.cli.process import Process, serve
 from cosmo_deerflow.errors import BadSetting, NotFound, quoted
+from cosmo_deerflow.host.process import Process, serve
+from cosmo_deerflow.settings.agent import AgentSettings, require_owner, slug
+from cosmo_deerflow.settings.common import NatsSettings
 from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
-from cosmo_deerflow.synadia.options import AgentOptions, require_owner, slug
 from cosmo_deerflow.synadia.translator import PassThrough
-from cosmo_deerflow.synapse.options import NatsOptions
 from cosmo_deerflow.synapse.registry import census
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ CENSUS_WAITS_S = (0.4, 2)
 @click.option("--input-key", default="prompt", show_default=True, help="The input field that gets the text.")
 @setting_flags(
     [
-        *(name for name in AgentOptions.model_fields if name != "agent"),
-        *NatsOptions.model_fields,
+        *(name for name in AgentSettings.model_fields if name != "agent"),
+        *NatsSettings.model_fields,
         "synapse",
         "namespace",
     ]
@@ -56,7 +56,7 @@ def expose(neuron_id: str, agent: str | None, input_key: str, **flags: Any) -> N
             nc=(await process.link()).nc,
             neuron_id=neuron_id,
             translator=PassThrough(input_key),
-            **settings.model_dump(include=set(AgentOptions.model_fields)),
+            **settings.model_dump(include=set(AgentSettings.model_fields)),
         )
         await process.stack.enter_async_context(adapter)
         await process.wait()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 from pydantic import SecretStr
 
-from cosmo_deerflow.settings import DEFAULT_CONFIG_FILE, Settings, load_settings
+from cosmo_deerflow.settings.loading import DEFAULT_CONFIG_FILE, Settings, load_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -5,10 +5,10 @@ from typing import IO
 
 import click
 
-from cosmo_deerflow.cli.client.jsonl import json_line, read_records, record_line
-from cosmo_deerflow.cli.client.output import FRAME_S, View, write_stdout
-from cosmo_deerflow.cli.client.records import Record, Start
-from cosmo_deerflow.cli.client.tinkerfin import native_parts
+from cosmo_deerflow.cli.terminal.jsonl import json_line, read_records, record_line
+from cosmo_deerflow.cli.terminal.output import FRAME_S, View, write_stdout
+from cosmo_deerflow.cli.terminal.records import Record, Start
+from cosmo_deerflow.cli.terminal.tinkerfin import native_parts
 from cosmo_deerflow.errors import BadInput
 
 

@@ -8,11 +8,11 @@ import click
 from pydantic import SecretStr
 
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.cli.host import Host
-from cosmo_deerflow.cli.local_nats import local_nats
-from cosmo_deerflow.cli.process import Process, serve
 from cosmo_deerflow.errors import BadSetting
-from cosmo_deerflow.synadia.options import require_owner, slug
+from cosmo_deerflow.host.host import Host
+from cosmo_deerflow.host.local_nats import local_nats
+from cosmo_deerflow.host.process import Process, serve
+from cosmo_deerflow.settings.agent import require_owner, slug
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ import click
 from cosmonapse import Dendrite, SignalType
 from synadia_ai.agents import Agent, Agents, NatsAgentError, Query, ResponseChunk
 
-from cosmo_deerflow.cli.client.inert import inert
-from cosmo_deerflow.cli.client.keyboard import typed_line
+from cosmo_deerflow.cli.terminal.escape import escape_controls
+from cosmo_deerflow.cli.terminal.keyboard import typed_line
 from cosmo_deerflow.errors import BridgeError, one_line
-from cosmo_deerflow.settings import Settings
+from cosmo_deerflow.settings.loading import Settings
 
 PLAN = "Make a to-do list of two steps for learning NATS, then mark both as done.\n@todos"
 STREAM = "Explain in two sentences what a message broker does.\n@tokens 20 0.04"
@@ -48,7 +48,7 @@ class Page:
         self._in_line = False
 
     def text(self, text: str, colour: str | None = None) -> None:
-        for part in re.findall(r"[^\n]*\n|[^\n]+", inert(text)):
+        for part in re.findall(r"[^\n]*\n|[^\n]+", escape_controls(text)):
             click.secho(part if self._in_line else f"   {part}", fg=colour, nl=False)
             self._in_line = not part.endswith("\n")
 

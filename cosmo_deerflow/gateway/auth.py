@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import httpx
 
 from cosmo_deerflow.errors import LoginFailed
-from cosmo_deerflow.gateway.options import GatewayOptions
+from cosmo_deerflow.settings.gateway import GatewaySettings
 
 LOCKOUT_PAUSE_S = 30
 
@@ -31,7 +31,7 @@ class Login:
     """
 
     def __init__(
-        self, options: GatewayOptions, post_form: Callable[[dict[str, str]], Awaitable[httpx.Response]]
+        self, options: GatewaySettings, post_form: Callable[[dict[str, str]], Awaitable[httpx.Response]]
     ) -> None:
         self._options = options
         self._post_form = post_form

@@ -10,8 +10,8 @@ import msgspec
 
 from cosmo_deerflow.errors import BadInput, GatewayError
 from cosmo_deerflow.gateway import wire
-from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Http, NoAnswer, Refused
-from cosmo_deerflow.gateway.options import GatewayOptions
+from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Http, HttpStatusError, TransportError
+from cosmo_deerflow.settings.gateway import GatewaySettings
 
 T = TypeVar("T")
 SEARCH_PAGE = 500
@@ -48,7 +48,7 @@ class Stream:
 
 
 class Gateway:
-    def __init__(self, options: GatewayOptions, transport: httpx.AsyncBaseTransport | None = None) -> None:
+    def __init__(self, options: GatewaySettings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self.http = Http(options, transport)
 
     async def aclose(self) -> None:
@@ -74,7 +74,7 @@ class Gateway:
     async def _unless_missing(self, shape: type[T], method: str, path: str, **request: Any) -> T | None:
         try:
             return await self._json(shape, method, path, **request)
-        except Refused as error:
+        except HttpStatusError as error:
             if error.status != 404:
                 raise
             return None
@@ -90,7 +90,7 @@ class Gateway:
         body = {"thread_id": thread_id, "metadata": metadata}
         try:
             return await self._json(wire.Thread, "POST", "/api/threads", json=body)
-        except Refused as error:
+        except HttpStatusError as error:
             if error.status != 500:
                 raise
         # On 2.0 the loser of two simultaneous requests gets 500.
@@ -169,7 +169,7 @@ class Gateway:
         if not kind.startswith("text/event-stream"):
             await response.aclose()
             what = "an HTML page" if "html" in kind else "no event stream"
-            raise NoAnswer(self._not_deerflow(what).message, sent=True)
+            raise TransportError(self._not_deerflow(what).message, sent=True)
         return Stream(response, self.http.body(response))
 
     async def upload_names(self, thread_id: str) -> list[str]:
@@ -180,7 +180,7 @@ class Gateway:
         parts = [("files", (name, file)) for name, file in files.items()]
         try:
             stored = await self._json(wire.Uploads, "POST", f"{_thread(thread_id)}/uploads", files=parts)
-        except Refused as error:
+        except HttpStatusError as error:
             if error.status not in (400, 413):
                 raise
             raise BadInput(f"DeerFlow refused the attachments (HTTP {error.status}): {error.detail}") from error
@@ -195,7 +195,7 @@ class Gateway:
         for _ in RETRY_DELAYS_S:
             try:
                 return await self._download(thread_id, path, offset, length)
-            except NoAnswer as error:
+            except TransportError as error:
                 if not error.sent or error.timed_out:
                     raise
         return await self._download(thread_id, path, offset, length)
@@ -206,7 +206,7 @@ class Gateway:
         headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
         try:
             response = await self.http.request("GET", url, headers=headers, stream=True)
-        except Refused as error:
+        except HttpStatusError as error:
             if error.status == 416:  # nothing lies at that offset; the size comes with a range that does
                 whole = await self._download(thread_id, path, 0, 1) if offset else Piece(b"", 0, None)
                 return whole and Piece(b"", whole.size, whole.etag)

@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from cosmo_deerflow.errors import BridgeError, RunFailed, Unreachable
-from cosmo_deerflow.events import Emit, Outcome
 from cosmo_deerflow.gateway.client import Gateway, Stream
-from cosmo_deerflow.gateway.decoder import Decoder
-from cosmo_deerflow.gateway.http import NoAnswer, Refused
-from cosmo_deerflow.gateway.sse import FrameReader
-from cosmo_deerflow.gateway.turn import Turn
+from cosmo_deerflow.gateway.http import HttpStatusError, TransportError
+from cosmo_deerflow.gateway.stream.decoder import Decoder
+from cosmo_deerflow.gateway.stream.messages import RunMessages
+from cosmo_deerflow.gateway.stream.sse import FrameReader
 from cosmo_deerflow.gateway.wire import RunInfo, Values
+from cosmo_deerflow.model.events import Emit
+from cosmo_deerflow.model.results import Outcome
 
 PATIENCE_S = 20
 MIN_TRIES = 3
@@ -49,7 +50,7 @@ class Follower:
         self._ids = thread_id, run_id
         self._recall = recall
         self._emit = emit
-        self._turn = Turn()
+        self._turn = RunMessages()
         self._decoder = Decoder(self._turn)
         self._patience = _Patience(min(gateway.http.timeout_s, PATIENCE_S))
         self._listed_tokens = 0
@@ -79,11 +80,11 @@ class Follower:
                 if not run.active and (self._decoder.ended or self._replayed):
                     return await self._conclude(run)
                 if self._decoder.ended:
-                    raise NoAnswer("its stream ended, yet DeerFlow lists it as running", sent=True)
+                    raise TransportError("its stream ended, yet DeerFlow lists it as running", sent=True)
                 stream = await self._rejoin(run)
-            except NoAnswer as error:
+            except TransportError as error:
                 await self._patience.wait_or_raise(error)
-            except Refused as error:
+            except HttpStatusError as error:
                 # 409 comes from a worker that does not hold the run; another try may reach the one that does.
                 if error.status not in (404, 409, 429, 500):
                     raise
@@ -111,12 +112,12 @@ class Follower:
                         await self._emit(decoder.catch_up(await self._recall()))
                     if self._replayed and decoder.position == before and frames:
                         return
-            except NoAnswer as error:
+            except TransportError as error:
                 if not error.timed_out:
                     raise
                 self._patience.renew()  # silence is no failure while the Gateway says that the run is alive
                 return
-        raise NoAnswer("DeerFlow closed it before its end", sent=True)
+        raise TransportError("DeerFlow closed it before its end", sent=True)
 
     async def _conclude(self, run: RunInfo) -> Outcome:
         turn = self._turn

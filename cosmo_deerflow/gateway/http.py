@@ -13,15 +13,15 @@ from pydantic_core import to_json
 
 from cosmo_deerflow.errors import GatewayError, LoginFailed, Unreachable
 from cosmo_deerflow.gateway.auth import Login, wants_login
-from cosmo_deerflow.gateway.options import GatewayOptions
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.transport import AiohttpTransport
+from cosmo_deerflow.settings.gateway import GatewaySettings
 
 RETRY_DELAYS_S = (0.1, 0.5, 1.5)
 PROXY_FAILURES = (502, 503, 504)
 
 
-class NoAnswer(Unreachable):
+class TransportError(Unreachable):
     """The request failed on its way. If it was `sent`, the Gateway may have acted on it; if it also
     `timed_out`, it may yet."""
 
@@ -31,7 +31,7 @@ class NoAnswer(Unreachable):
         self.timed_out = timed_out
 
 
-class Refused(GatewayError):
+class HttpStatusError(GatewayError):
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(f"DeerFlow answered HTTP {status}: {detail}", recoverable=status in (429, 500))
         self.status = status
@@ -71,7 +71,7 @@ def _detail(response: httpx.Response) -> str:
 class Http:
     """The one pooled client. `reachable` is what the last request saw, None before the first."""
 
-    def __init__(self, options: GatewayOptions, transport: httpx.AsyncBaseTransport | None = None) -> None:
+    def __init__(self, options: GatewaySettings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         url = httpx.URL(options.deerflow_url.get_secret_value())
         self.origin = options.deerflow_origin
         self.timeout_s = options.deerflow_timeout_s
@@ -92,7 +92,7 @@ class Http:
         for delay_s in RETRY_DELAYS_S:
             try:
                 return await self.once(method, path, **request)
-            except NoAnswer:
+            except TransportError:
                 if time.monotonic() > give_up_at:
                     raise
             await asyncio.sleep(delay_s)
@@ -120,7 +120,7 @@ class Http:
             if wants_login(response):
                 raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}")
         if not response.is_success:
-            raise Refused(response.status_code, _detail(response))
+            raise HttpStatusError(response.status_code, _detail(response))
         return response
 
     async def body(self, response: httpx.Response) -> AsyncIterator[bytes]:
@@ -134,7 +134,7 @@ class Http:
     async def _post_login(self, form: dict[str, str]) -> httpx.Response:
         try:
             return await self._send("POST", "/api/v1/auth/login/local", data=form)
-        except NoAnswer as error:
+        except TransportError as error:
             error.sent = False  # the request that needed the login was refused, so nothing was done
             raise
 
@@ -157,15 +157,15 @@ class Http:
             raise self._no_answer(error) from error
         self.reachable = response.status_code not in PROXY_FAILURES
         if not self.reachable:
-            raise NoAnswer(
+            raise TransportError(
                 f"DeerFlow's Gateway at {self.origin} is unreachable: HTTP {response.status_code} from it or its proxy",
                 sent=True,
                 timed_out=response.status_code == 504,
             )
         return response
 
-    def _no_answer(self, error: httpx.RequestError) -> NoAnswer:
-        return NoAnswer(
+    def _no_answer(self, error: httpx.RequestError) -> TransportError:
+        return TransportError(
             f"DeerFlow's Gateway at {self.origin} is unreachable: {error}",
             sent=not isinstance(error, httpx.ConnectError),
             timed_out=isinstance(error, httpx.TimeoutException),

@@ -8,7 +8,7 @@ from typing import Any
 
 from cosmo_deerflow.errors import BadInput, BridgeError, Busy, StopFailed, Unreachable
 from cosmo_deerflow.gateway.client import Gateway, Stream
-from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, NoAnswer, Refused
+from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, HttpStatusError, TransportError
 from cosmo_deerflow.gateway.wire import RunInfo
 
 # A run can appear some seconds after its request was lost.
@@ -38,14 +38,14 @@ class Launch:
                 if self.run_id:
                     return stream
                 await stream.aclose()
-                raise NoAnswer("DeerFlow's proxy dropped the Content-Location header", sent=True, timed_out=True)
-            except NoAnswer as error:
+                raise TransportError("DeerFlow's proxy dropped the Content-Location header", sent=True, timed_out=True)
+            except TransportError as error:
                 self._may_exist = earlier_may_exist or error.sent
                 if error.sent and await self._look(LOOK_S):
                     return None
                 if error.timed_out or not delays_s:  # after a timeout the request may still be on its way
                     raise
-            except Refused as error:
+            except HttpStatusError as error:
                 self._may_exist = earlier_may_exist or error.status >= 500
                 if self._may_exist and await self._look(0):
                     if error.status == 409:
@@ -86,7 +86,7 @@ def busy() -> Busy:
     return Busy("The conversation is busy with another run: wait for it, or stop it")
 
 
-def _refusal(error: Refused) -> BridgeError:
+def _refusal(error: HttpStatusError) -> BridgeError:
     if error.status == 409:
         return busy()
     if error.status in (400, 413):
@@ -102,9 +102,9 @@ async def cancel_run(gateway: Gateway, thread_id: str, run_id: str) -> RunInfo |
             await asyncio.sleep(delay_s)
             try:
                 await gateway.cancel(thread_id, run_id)
-            except Refused as error:
+            except HttpStatusError as error:
                 cause = str(error)
-            with suppress(Refused):
+            with suppress(HttpStatusError):
                 run = await gateway.run(thread_id, run_id)
                 if run is None or not run.active:
                     return run

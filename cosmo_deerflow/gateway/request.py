@@ -1,11 +1,11 @@
 """The request that starts a run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from cosmo_deerflow.gateway.wire import Upload
+from cosmo_deerflow.model.requests import Mode
 
-Mode = Literal["flash", "thinking", "pro", "ultra"]
 # DeerFlow's default of 100 steps ends a run after about ten tool rounds. 2.1 allows no more than this.
 RECURSION_LIMIT = 1000
 _EFFORT = {"thinking": "low", "pro": "medium", "ultra": "high"}

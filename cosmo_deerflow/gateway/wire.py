@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from cosmo_deerflow.events import Usage
+from cosmo_deerflow.usage import Usage
 
 Content = str | list[str | dict[str, Any]] | None
 

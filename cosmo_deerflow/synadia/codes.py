@@ -4,7 +4,7 @@ import re
 
 from cosmo_deerflow import errors
 
-_STATUS = {
+_STATUS: dict[str, int] = {
     errors.BadInput.code: 400,
     errors.Forbidden.code: 403,
     errors.NotFound.code: 404,
@@ -21,4 +21,4 @@ def status_of(code: str) -> int:
 
 def relayed_error(status: int, message: str) -> errors.BridgeError:
     """An attached agent's error. Its status survives a way back over the bridge."""
-    return errors.BridgeError(message, code=f"SYNADIA_{status}", recoverable=status in (409, 429))
+    return errors.error_for(f"SYNADIA_{status}", message, status in (409, 429))

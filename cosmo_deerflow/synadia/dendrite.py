@@ -14,15 +14,15 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 from synadia_ai.agents import SenderInfo, VerifiedSender
 
+from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks
 from cosmo_deerflow.errors import BadSetting, first_problem
-from cosmo_deerflow.synadia.desk import Desk
-from cosmo_deerflow.synadia.exchange import Route
-from cosmo_deerflow.synadia.options import AgentOptions, require_owner, size_as_text, size_in_bytes
+from cosmo_deerflow.settings.agent import AgentSettings, require_owner, size_as_text, size_in_bytes
+from cosmo_deerflow.synadia.driver import Route
+from cosmo_deerflow.synadia.handler import PromptHandler
 from cosmo_deerflow.synadia.peers import Standby, has_replica
 from cosmo_deerflow.synadia.service import Service
 from cosmo_deerflow.synadia.translator import PassThrough, Translator
-from cosmo_deerflow.synadia.watch import Watch
-from cosmo_deerflow.synapse.limits import FAREWELL_S, Tasks
+from cosmo_deerflow.synapse.liveness import LivenessProbe
 from cosmo_deerflow.synapse.local import LocalSynapse
 from cosmo_deerflow.synapse.sizes import limit_of
 
@@ -34,7 +34,7 @@ HEARTBEAT_S = 10
 class SynadiaDendrite(Dendrite):
     """Serves the Neuron `neuron_id` of a Synapse to Synadia callers on `nc`.
 
-    `settings` are those of AgentOptions; `owner` is required. `health` adds fields to heartbeats and
+    `settings` are those of AgentSettings; `owner` is required. `health` adds fields to heartbeats and
     status replies, and `metadata` to discovery. Connect `nc` with `max_reconnect_attempts=-1`.
     """
 
@@ -53,7 +53,7 @@ class SynadiaDendrite(Dendrite):
     ) -> None:
         super().__init__(synapse=synapse, namespace=namespace, dendrite_id="synadia-adapter", auto_bid=False)
         try:
-            self.options = options = AgentOptions.model_validate(settings, extra="forbid")
+            self.options = options = AgentSettings.model_validate(settings, extra="forbid")
         except ValidationError as error:
             raise BadSetting(first_problem(error)) from None
         require_owner(options)
@@ -62,18 +62,18 @@ class SynadiaDendrite(Dendrite):
         self._translator = translator or PassThrough()
         self._description = description or f"The cosmonapse Neuron {neuron_id}"
         self._health = health
-        self._watch = None if isinstance(synapse, LocalSynapse) else Watch(synapse, namespace, neuron_id)
+        self._watch = None if isinstance(synapse, LocalSynapse) else LivenessProbe(synapse, namespace, neuron_id)
         self._metadata = {
             **({"neuron": f"{namespace}.{neuron_id}"} if self._watch else {}),
             **(metadata or {}),
         }
         route = Route(self, neuron_id, limit_of(synapse), self._watch, options.run_timeout_s, options.query_timeout_s)
-        self.desk = Desk(nc, route, options, self._translator)
+        self.desk = PromptHandler(nc, route, options, self._translator)
         self._standby = Standby(nc, options.address) if options.session else None
         self._service: Service | None = None
         self._retired: list[Service] = []
         self._signals: Subscription | None = None
-        self._tasks = Tasks()
+        self._tasks = BackgroundTasks()
 
     async def start(self) -> None:
         if self._signals:
@@ -127,7 +127,7 @@ class SynadiaDendrite(Dendrite):
             heartbeat_extras=lambda: {"serving_since": since, **self.desk.load(), **self._health()},
             extra_metadata=self._metadata,
             keepalive_interval_s=None,  # our own acks also tell whether the caller is still there
-            # Past this number the SDK makes callers wait in silence; the Desk refuses them first.
+            # Past this number the SDK makes callers wait in silence; the PromptHandler refuses them first.
             max_concurrent_prompts=2 * (options.max_runs + options.max_queue) + 1024,
             min_sender_trust="signed" if options.allowed_senders else "any",
             accept_sender=self._admits if options.allowed_senders else None,

@@ -10,7 +10,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from pydantic import BaseModel, ValidationError
 
-from cosmo_deerflow.synapse.link import SETTLE_S
+from cosmo_deerflow.bus.connection import SETTLE_S
 
 log = logging.getLogger(__name__)
 

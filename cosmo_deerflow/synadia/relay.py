@@ -12,6 +12,7 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 from synadia_ai.agents import Attachment, Envelope, Query, ResponseChunk, StreamMessage
 
+from cosmo_deerflow.concurrency import BackgroundTasks, InFlight, Limiter
 from cosmo_deerflow.errors import (
     BadInput,
     BridgeError,
@@ -21,12 +22,13 @@ from cosmo_deerflow.errors import (
     Unreachable,
     first_problem,
 )
-from cosmo_deerflow.events import Queued, Status, Text
+from cosmo_deerflow.model import files as attachments
+from cosmo_deerflow.model.events import Queued, Status, Text
+from cosmo_deerflow.settings.common import HostSettings
 from cosmo_deerflow.synadia.client import AgentClient, checked_address
-from cosmo_deerflow.synapse import attachments
-from cosmo_deerflow.synapse.job import PROMPT_SPELLINGS, VIA, Job, current_job
-from cosmo_deerflow.synapse.limits import Slots, Tasks, Work
-from cosmo_deerflow.synapse.options import HostOptions
+from cosmo_deerflow.synapse.context import VIA, TaskContext, current_context
+from cosmo_deerflow.synapse.inputs import PROMPT_SPELLINGS
+from cosmo_deerflow.synapse.outputs import write_error
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
 MAX_ANSWER_CHARS = 64 << 20  # text and base64 together
@@ -92,16 +94,16 @@ def _artifact(attachment: Attachment) -> dict[str, Any]:
 
 class Relay:
     def __init__(
-        self, address: str, connection: Callable[[], Awaitable[Client]], options: HostOptions, size: SizeLimit
+        self, address: str, connection: Callable[[], Awaitable[Client]], options: HostSettings, size: SizeLimit
     ) -> None:
         self.address = checked_address(address)
         self._connection = connection
         self._options = options
         self._size = size
         self._client: AgentClient | None = None
-        self._slots = Slots(options.max_runs, options.max_queue)
-        self._work = Work()
-        self._tasks = Tasks()
+        self._slots = Limiter(options.max_runs, options.max_queue)
+        self._work = InFlight()
+        self._tasks = BackgroundTasks()
         self._paused: dict[tuple[str, str], list[_Paused]] = {}
 
     async def client(self) -> AgentClient:
@@ -110,7 +112,7 @@ class Relay:
         return self._client
 
     async def __call__(self, input: dict[str, Any], context: list[Any] | None = None) -> dict[str, Any]:
-        job = current_job(self._size)
+        job = current_context(self._size)
         try:
             if not isinstance(input, dict):
                 raise BadInput('The input must be an object, such as {"prompt": "..."}')
@@ -119,9 +121,9 @@ class Relay:
                 return await (self._resume(job, answer) if isinstance(answer, dict) else self._begin(job, input))
         except NotFound as error:
             # From discovery, the agent is away; otherwise the question is unknown.
-            return (Unreachable(error.message) if error.recoverable else error).marker()
+            return write_error(Unreachable(error.message) if error.recoverable else error)
         except BridgeError as error:
-            return error.marker()
+            return write_error(error)
 
     def stopped(self, trace_id: str) -> None:
         for key in [key for key in self._paused if key[0] == trace_id]:
@@ -141,7 +143,7 @@ class Relay:
             await self._client.aclose()
             self._client = None
 
-    async def _begin(self, job: Job, input: dict[str, Any]) -> dict[str, Any]:
+    async def _begin(self, job: TaskContext, input: dict[str, Any]) -> dict[str, Any]:
         stream = bool(input.get("stream", job.caller and job.caller.stream))
         fields = {key: value for key, value in input.items() if key not in _OURS}
         fields |= {"stream": stream, VIA: [*(job.caller.via if job.caller else []), job.trace_id]}
@@ -150,7 +152,7 @@ class Relay:
         await self._slots.acquire(lambda _: job.emit([Queued()]))
         return await self._read(job, _Call(client.prompt(envelope), job.trace_id, stream, job.finalize))
 
-    async def _resume(self, job: Job, answer: dict[str, Any]) -> dict[str, Any]:
+    async def _resume(self, job: TaskContext, answer: dict[str, Any]) -> dict[str, Any]:
         key = job.trace_id, (job.answers or "") if job.asks else str(answer.get("question"))
         if key not in self._paused:
             raise NotFound("No such question: it was answered, it expired, or another host asked it")
@@ -160,7 +162,9 @@ class Relay:
         job.finalize |= paused.call.finalize
         return await self._read(job, paused.call, lambda: paused.query.reply(envelope))
 
-    async def _read(self, job: Job, call: _Call, first: Callable[[], Awaitable[None]] | None = None) -> dict[str, Any]:
+    async def _read(
+        self, job: TaskContext, call: _Call, first: Callable[[], Awaitable[None]] | None = None
+    ) -> dict[str, Any]:
         """Reads to the end or to a question."""
         paused = False
         try:
@@ -179,7 +183,7 @@ class Relay:
                 self._slots.release()
                 await call.messages.aclose()
 
-    async def _take(self, job: Job, call: _Call, message: Any) -> None:
+    async def _take(self, job: TaskContext, call: _Call, message: Any) -> None:
         if isinstance(message, ResponseChunk):
             call.text.append(message.text)
             call.files += map(_artifact, message.attachments or [])
@@ -214,7 +218,7 @@ class Relay:
         return {"response": response, "meta": {"agent": self.address, "artifacts": call.files, **usage}}
 
     @staticmethod
-    def _fitted(job: Job, reply: dict[str, Any]) -> dict[str, Any]:
+    def _fitted(job: TaskContext, reply: dict[str, Any]) -> dict[str, Any]:
         if job.size.room(reply) < 0:
             raise TooLarge(f"The agent's reply is larger than this Synapse carries ({job.size.limit} bytes)")
         return reply

@@ -20,9 +20,9 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from pydantic_core import to_json
 
+from cosmo_deerflow.bus.connection import confirm
 from cosmo_deerflow.errors import BridgeError, PartLost, TimedOut, TooLarge, Unreachable, one_line
 from cosmo_deerflow.synadia.codes import status_of
-from cosmo_deerflow.synapse.link import confirm
 
 ACK = to_json({"type": "status", "data": "ack"})
 ACK_EVERY_S = 5
@@ -146,8 +146,8 @@ class Reply:
 
     async def fail(self, error: BridgeError) -> None:
         message = one_line(error.message, self.room // 12)  # it goes twice, at up to 4 bytes a character
-        headers = {"Nats-Service-Error-Code": str(status_of(error.code)), "Nats-Service-Error": message}
-        body = {"error": error.code.lower(), "message": message, "recoverable": error.recoverable}
+        headers = {"Nats-Service-Error-Code": str(status_of(error.wire_code)), "Nats-Service-Error": message}
+        body = {"error": error.wire_code.lower(), "message": message, "recoverable": error.recoverable}
         with suppress(nats_errors.Error):
             await self._nc.publish(self._subject, to_json(body), headers=headers)
 

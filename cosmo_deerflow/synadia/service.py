@@ -11,7 +11,7 @@ from synadia_ai.agent_service import AgentService, PromptStream
 from synadia_ai.agents import Envelope, ProtocolError, decode
 
 from cosmo_deerflow.errors import first_problem, one_line
-from cosmo_deerflow.synadia.options import size_in_bytes
+from cosmo_deerflow.settings.agent import size_in_bytes
 
 
 def reply_subject(stream: PromptStream) -> str:

@@ -12,8 +12,8 @@ from cosmonapse.synapse.base import Subscription
 from pydantic import ValidationError
 
 from cosmo_deerflow.errors import TooLarge
-from cosmo_deerflow.synapse.intake import Intake
-from cosmo_deerflow.synapse.job import CURRENT, Caller, Job
+from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
+from cosmo_deerflow.synapse.context import CURRENT, SynadiaMeta, TaskContext
 from cosmo_deerflow.synapse.progress import Progress
 from cosmo_deerflow.synapse.registry import census, subject
 from cosmo_deerflow.synapse.sizes import limit_of
@@ -22,7 +22,7 @@ _RANDOM_CHARS = 16  # of a ULID
 _SEAL_CHARS = 6
 
 
-class LongNeuron(Protocol):
+class StreamingNeuron(Protocol):
     async def __call__(self, input: dict[str, Any], context: list[Any], /) -> dict[str, Any]: ...
 
     def stopped(self, trace_id: str) -> None:
@@ -39,7 +39,7 @@ def keep_answers_as_text(neuron_class: type) -> None:
 
 
 class _Hosted:
-    def __init__(self, neuron: LongNeuron, closing: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, neuron: StreamingNeuron, closing: Callable[[], Awaitable[None]]) -> None:
         self._neuron = neuron
         self.aclose = closing
 
@@ -47,21 +47,21 @@ class _Hosted:
         return await self._neuron(input, context)
 
 
-class LongAxon(Axon):
+class StreamingAxon(Axon):
     """Works on a stock Dendrite. A `private` one is on a Synapse that only its adapter reaches, and
     believes what a TASK says of its sender."""
 
-    def __init__(self, *, neuron_id: str, neuron: LongNeuron, private: bool = False, **axon: Any) -> None:
+    def __init__(self, *, neuron_id: str, neuron: StreamingNeuron, private: bool = False, **axon: Any) -> None:
         super().__init__(neuron_id=neuron_id, neuron_fn=_Hosted(neuron, self._close), **axon)
         self._neuron = neuron
         self._private = private
-        self._intake: Intake | None = None
+        self._intake: ConcurrentSynapse | None = None
         self._answers: Subscription | None = None
         self.on_connect(self._listen_for_answers)
 
     def attach_to(self, dendrite: Dendrite) -> None:
         super().attach_to(dendrite)
-        self._intake = Intake.install(dendrite, self)
+        self._intake = ConcurrentSynapse.install(dendrite, self)
         self._intake.on_stop.append(self._neuron.stopped)
 
     async def step_aside(self) -> None:
@@ -79,7 +79,7 @@ class LongAxon(Axon):
         guarded = bool(self.glia and self.glia.mode is Mode.ENFORCE and self.glia.has_policies)
         progress = Progress(dendrite, self.neuron_id, task, size, guarded)
         caller = self._caller(task)
-        job = Job(
+        job = TaskContext(
             trace_id=task.trace_id,
             size=size,
             emit=progress.emit,
@@ -107,13 +107,13 @@ class LongAxon(Axon):
             return task.reply(SignalType.ERROR, payload, Directed(id=self.neuron_id))
         return reply
 
-    def _caller(self, task: Signal) -> Caller | None:
+    def _caller(self, task: Signal) -> SynadiaMeta | None:
         if "synadia" not in task.meta:
             return None
         try:
-            caller = Caller.model_validate(task.meta["synadia"])
+            caller = SynadiaMeta.model_validate(task.meta["synadia"])
         except ValidationError:
-            return Caller(private=True)
+            return SynadiaMeta(private=True)
         if not self._private:
             caller.sender = None
         return caller

@@ -8,17 +8,17 @@ from cosmonapse.synapse.base import Subscription
 from nats import errors as nats_errors
 from nats.aio.msg import Msg
 
-from cosmo_deerflow.synapse.link import Link
+from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.synapse.local import Handler, Unsubscribe
 
 log = logging.getLogger(__name__)
 
 
 class NatsBus(Synapse):
-    """Speaks as the stock NatsSynapse does, but holds signals back while NATS is away. The Link's
+    """Speaks as the stock NatsSynapse does, but holds signals back while NATS is away. The NatsConnection's
     owner connects and closes it."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: NatsConnection) -> None:
         self.link = link
 
     async def connect(self) -> None:

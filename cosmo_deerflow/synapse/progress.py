@@ -8,8 +8,8 @@ from dataclasses import replace
 from cosmonapse import Dendrite, Directed, Signal
 from cosmonapse.dendrite import TraceLimitExceeded
 
-from cosmo_deerflow.events import Event, Keepalive, Queued, Reasoning, RunStarted, Text, ToolCall, ToolResult
-from cosmo_deerflow.synapse.limits import Tasks
+from cosmo_deerflow.concurrency import BackgroundTasks
+from cosmo_deerflow.model.events import Event, Keepalive, Queued, Reasoning, RunStarted, Text, ToolCall, ToolResult
 from cosmo_deerflow.synapse.signals import to_payload
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
@@ -29,7 +29,7 @@ class Progress:
         self._guarded = guarded
         self._seq = 0
         self._open = True
-        self._tasks = Tasks()
+        self._tasks = BackgroundTasks()
         self._timer = asyncio.get_running_loop().call_later(KEEPALIVE_S, self._keep_alive)
 
     async def emit(self, events: Sequence[Event]) -> None:

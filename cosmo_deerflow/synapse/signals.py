@@ -11,8 +11,8 @@ from typing import Any
 from cosmonapse import Signal, SignalType
 from pydantic import TypeAdapter, ValidationError
 
-from cosmo_deerflow import events
-from cosmo_deerflow.events import Event, Plan, ToolCall, ToolResult
+from cosmo_deerflow.model import events
+from cosmo_deerflow.model.events import Event, Plan, ToolCall, ToolResult
 
 MAX_DETAIL_CHARS = 4000
 _UNSTATED = "failed"  # the `error` of a tool whose output callers may not see

@@ -1,7 +1,7 @@
 import pytest
 
 from cosmo_deerflow.errors import BadSetting
-from cosmo_deerflow.settings import OTHER_ENV_NAMES, Settings, load_settings
+from cosmo_deerflow.settings.loading import OTHER_ENV_NAMES, Settings, load_settings
 from tests.harness.processes import ROOT, cli
 
 # Every key of synadia-ai-nats-deerflow-channel 0.2.0.

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from cosmo_deerflow.cli.ask import ask
-from cosmo_deerflow.cli.client.connection import nats_options
-from cosmo_deerflow.cli.client.hearing import Hearing
-from cosmo_deerflow.cli.client.markdown import MarkdownStream
+from cosmo_deerflow.cli.terminal.connection import nats_options
+from cosmo_deerflow.cli.terminal.hearing import ChunkReader
+from cosmo_deerflow.cli.terminal.markdown import MarkdownStream
 from cosmo_deerflow.errors import PartLost
-from cosmo_deerflow.synapse.options import NatsOptions
+from cosmo_deerflow.settings.common import NatsSettings
 from tests.client.running import CONTROLS
 from tests.harness.processes import free_port
 
@@ -70,13 +70,13 @@ def test_a_bad_argument_is_a_usage_error(args, problem, tmp_path, monkeypatch):
 
 def test_the_local_server_is_assumed_only_while_no_context_is_selected(tmp_path, monkeypatch):
     monkeypatch.setenv("NATS_CONFIG_HOME", str(tmp_path))
-    assert nats_options(NatsOptions()).nats_url.get_secret_value() == "nats://127.0.0.1:4222"
+    assert nats_options(NatsSettings()).nats_url.get_secret_value() == "nats://127.0.0.1:4222"
     (tmp_path / "context.txt").write_text("deleted-since")
-    assert nats_options(NatsOptions()).nats_url is None
+    assert nats_options(NatsSettings()).nats_url is None
 
 
 def heard(*chunks, is_deerflow=True):
-    hearing = Hearing(is_deerflow=is_deerflow, message_numbers=itertools.count())
+    hearing = ChunkReader(is_deerflow=is_deerflow, message_numbers=itertools.count())
     for chunk in chunks:
         if isinstance(chunk, str):
             hearing.text(chunk)

@@ -10,8 +10,8 @@ from jsonschema import Draft202012Validator
 from langchain_core.messages import AIMessageChunk, RemoveMessage
 from tinkerfin_native_stream import NativeStreamPart, RuntimeInterruptEnvelope
 
-from cosmo_deerflow.cli.client import records
-from cosmo_deerflow.cli.client.jsonl import MAX_LINE_BYTES, read_records, record_line
+from cosmo_deerflow.cli.terminal import records
+from cosmo_deerflow.cli.terminal.jsonl import MAX_LINE_BYTES, read_records, record_line
 from cosmo_deerflow.errors import BadInput
 from tests.client.running import on_terminal, piped
 

@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack
 import psutil
 import pytest
 
-from cosmo_deerflow.cli.host import Host
-from cosmo_deerflow.cli.process import Process
-from cosmo_deerflow.settings import load_settings
+from cosmo_deerflow.host.host import Host
+from cosmo_deerflow.host.process import Process
+from cosmo_deerflow.settings.loading import load_settings
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, until, words
 from tests.harness.gateways import LOGIN, GatewayAt

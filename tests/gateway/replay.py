@@ -5,15 +5,15 @@ import json
 import httpx
 
 from cosmo_deerflow.errors import BridgeError
-from cosmo_deerflow.events import Text
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.follow import Follower
-from cosmo_deerflow.gateway.options import GatewayOptions
-from cosmo_deerflow.neuron.recall import recall
-from cosmo_deerflow.neuron.records import RunRecord
-from cosmo_deerflow.neuron.request import Choice
+from cosmo_deerflow.model.events import Text
+from cosmo_deerflow.runs.recall import recall
+from cosmo_deerflow.runs.records import RunRecord
+from cosmo_deerflow.runs.request import RunOptions
+from cosmo_deerflow.settings.gateway import GatewaySettings
 
-RECORD = RunRecord(tag="t", deadline=0, choice=Choice("flash", None, "lead_agent"))
+RECORD = RunRecord(tag="t", deadline=0, choice=RunOptions("flash", None, "lead_agent"))
 
 
 async def follow(connections, run=None, state=None):
@@ -36,7 +36,7 @@ async def follow(connections, run=None, state=None):
             return httpx.Response(200, json=state)
         return httpx.Response(404, json={"detail": "not found"})
 
-    gateway, events = Gateway(GatewayOptions(), httpx.MockTransport(answer)), []
+    gateway, events = Gateway(GatewaySettings(), httpx.MockTransport(answer)), []
 
     async def emit(more):
         events.extend(more)

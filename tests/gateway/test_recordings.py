@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cosmo_deerflow.errors import ModelFailed, RunCancelled, RunFailed
-from cosmo_deerflow.events import MESSAGE_SEPARATOR, Plan, Reasoning, Text, ToolResult
-from cosmo_deerflow.synapse import questions
+from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Plan, Reasoning, Text, ToolResult
 from tests.gateway.replay import follow, text_of
 from tests.harness.processes import SHARED
 

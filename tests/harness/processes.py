@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from cosmo_deerflow.cli.local_nats import nats_server_path
+from cosmo_deerflow.host.local_nats import nats_server_path
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"

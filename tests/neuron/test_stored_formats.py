@@ -3,9 +3,10 @@
 import pytest
 
 from cosmo_deerflow.errors import GatewayError
-from cosmo_deerflow.events import FormField, Question
-from cosmo_deerflow.neuron import keys, records
-from cosmo_deerflow.neuron.request import Choice
+from cosmo_deerflow.model import ids as keys
+from cosmo_deerflow.model.questions import FormField, Question
+from cosmo_deerflow.runs import records
+from cosmo_deerflow.runs.request import RunOptions
 
 CHOICE = {"mode": "pro", "model": None, "assistant": "lead_agent"}
 FIELD = {"name": "city", "label": "City", "type": "select", "required": True, "options": ["Oslo"]}
@@ -39,7 +40,7 @@ def test_a_version_1_record_opens_whole(shape, stored):
 def test_a_stored_question_is_the_question_that_was_asked():
     record = records.read(records.QuestionRecord, {"cosmo_deerflow_question": VERSION_1[3][1]}, records.QUESTION)
     assert record.question == Question("Where?", fields=(FormField("city", "City", "select", True, ("Oslo",)),))
-    assert record.choice == Choice("pro", None, "lead_agent")
+    assert record.choice == RunOptions("pro", None, "lead_agent")
 
 
 def test_a_key_and_a_handle_lead_to_the_thread_that_they_always_did():

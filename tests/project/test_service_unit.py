@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from cosmo_deerflow.settings import Settings
+from cosmo_deerflow.settings.loading import Settings
 from tests.harness.processes import ROOT, cli
 from tests.project.programs import run
 

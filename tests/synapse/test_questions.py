@@ -2,9 +2,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from cosmo_deerflow.errors import BadInput
-from cosmo_deerflow.events import FormField, Question
-from cosmo_deerflow.synapse import questions
-from cosmo_deerflow.synapse.attachments import distinct_names
+from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.files import distinct_names
+from cosmo_deerflow.model.questions import FormField, Question
 
 SIZES = Question("How many?", options=("2", "4", "Eight"))
 FORM = Question(
@@ -22,7 +22,7 @@ FORM = Question(
 
 @pytest.mark.parametrize("question", [Question("Why?", "Because."), SIZES, FORM])
 def test_a_marker_holds_its_question_and_a_valid_schema(question):
-    marker = questions.marker(question)
+    marker = {"question": question.question, "context": questions.structure(question)}
     Draft202012Validator.check_schema(marker["context"]["response_schema"])
     assert questions.from_payload(marker) == question
 

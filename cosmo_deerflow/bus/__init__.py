@@ -1,0 +1,1 @@
+"""Plain NATS: the connection, Object Store and JetStream."""

@@ -1,0 +1,15 @@
+"""Other people's text, made unable to drive a terminal."""
+
+_LINE_ENDS = dict.fromkeys([0x85, 0x2028, 0x2029], "\n")
+# C0 and C1 controls, and the overrides that make text read in another order than it has.
+_CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
+_TABLE = dict.fromkeys(_CONTROLS, "\ufffd") | _LINE_ENDS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
+
+
+def escape_controls(text: str) -> str:
+    """Goes by character, so a sequence that is split between chunks is as harmless as a whole one."""
+    return text.translate(_TABLE)
+
+
+def escape_line(text: str) -> str:
+    return " ".join(escape_controls(text).split())

@@ -1,0 +1,171 @@
+"""Records for a person: what is finished scrolls away, and what is under way is redrawn below it."""
+
+from typing import assert_never
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.segment import SegmentLines
+from rich.spinner import Spinner
+from rich.text import Text
+
+from cosmo_deerflow.cli.terminal import lines, records
+from cosmo_deerflow.cli.terminal.markdown import Lines, MarkdownStream
+
+# What these do shows as the plan, a subagent or the question.
+_SHOWN_OTHERWISE = ("write_todos", "ask_clarification", "task")
+
+
+class Screen:
+    """Without `is_live`, as for a log, each thing is printed when it begins and nothing is redrawn."""
+
+    def __init__(self, console: Console, *, is_live: bool, is_interactive: bool, command: str) -> None:
+        self.doing = ""
+        self._console = console
+        self._is_live = is_live
+        self._is_interactive = is_interactive
+        self._command = command
+        self._live: Live | None = None
+        self._spinner = Spinner("dots", style="cyan")
+        self._text = MarkdownStream(console)
+        self._message: int | None = None
+        self._tools: dict[str, records.ToolUse] = {}
+        self._subagents: dict[str, records.Subagent] = {}
+        self._plan: records.Plan | None = None
+        self._last_kind = ""
+        self._is_typing = False
+
+    def show(self, record: records.Record) -> None:
+        self._is_typing = False
+        match record:
+            case records.Start():
+                pass
+            case records.Queued():
+                self.doing = "Queued"
+                if not self._is_live:
+                    self._print("step", lines.note("Queued."))
+            case records.Run():
+                self.doing = ""
+            case records.Text():
+                if record.message != self._message:
+                    self._flush_text()
+                self._message = record.message
+                self._text.add(record.text)
+            case records.Retry():
+                self._text.discard()
+                self._print("note", lines.note("That message was abandoned. It starts again.", "yellow"))
+            case records.Refetch():
+                self._text.discard()
+                self._print("note", lines.note(f"{record.reason.rstrip('.')}. Fetching the result again.", "yellow"))
+            case records.ToolUse() | records.ToolResult() | records.Subagent() | records.Plan():
+                self._flush_text()
+                self._progress(record)
+            case records.Status():
+                self._print("step", lines.note(record.status))
+            case records.File():
+                self._flush_text()
+                self._print("file", lines.saved(record))
+            case records.Question():
+                self._settle()
+                self._print("question", *lines.question(record, is_typed=self._is_interactive), wrap=True)
+                self._is_typing = self._is_interactive
+            case records.Reply():
+                if not self._is_interactive:
+                    self._print("question", lines.said(record.text), wrap=True)
+            case records.End():
+                self.close()
+                self._print("end", *lines.ending(record, self._command))
+            case _:
+                assert_never(record)
+
+    def said(self, prompt: str) -> None:
+        self._print("prompt", lines.said(prompt), wrap=True)
+
+    def draw(self, elapsed_s: float) -> None:
+        if not self._is_live or self._is_typing:
+            return
+        self._print_text(self._text.take_finished())
+        rows = [
+            *(lines.plan(self._plan) if self._plan else []),
+            *(lines.tool(use, lines.RUNNING) for use in self._tools.values() if use.name not in _SHOWN_OTHERWISE),
+            *map(lines.subagent, self._subagents.values()),
+        ]
+        room = max(self._console.height - 4, 2)
+        rows = rows[-(room // 2) :]
+        preview = self._text.preview()[-(room - len(rows)) :]
+        self._spinner.text = Text.assemble(
+            lines.note(self.doing or "Working", ""), (f"  {lines.clock(elapsed_s)}", "dim")
+        )
+        parts: list[RenderableType] = [Text()] if self._last_kind else []
+        parts += [SegmentLines(preview, new_lines=True), Text()] if preview else []
+        if self._live is None:
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+        self._live.update(Group(*parts, *map(_one_row, rows), self._spinner), refresh=True)
+
+    def close(self) -> None:
+        self._settle()
+        self._is_live = False
+
+    def _progress(self, record: records.ToolUse | records.ToolResult | records.Subagent | records.Plan) -> None:
+        match record:
+            case records.ToolUse():
+                self._tools[record.id] = record
+                if not self._is_live and record.name not in _SHOWN_OTHERWISE:
+                    self._print("step", lines.tool(record, lines.RUNNING))
+            case records.ToolResult():
+                use = self._tools.pop(record.tool_use_id, None)
+                if use and (record.is_error or (self._is_live and use.name not in _SHOWN_OTHERWISE)):
+                    self._print("step", _one_row(lines.tool(use, lines.FAILED if record.is_error else lines.DONE)))
+            case records.Subagent() if self._is_live and record.state == "started":
+                self._subagents[record.id] = record
+            case records.Subagent():
+                self._subagents.pop(record.id, None)
+                self._print("step", lines.subagent(record))
+            case records.Plan():
+                self._plan = record if record.steps else None
+                if not self._is_live or all(step.status == "completed" for step in record.steps):
+                    self._flush_plan()
+
+    def _settle(self) -> None:
+        """Ends the redrawing, and prints what it showed."""
+        if self._live:
+            self._live.update(Group())
+            self._live.stop()
+            self._live = None
+        self._flush_text()
+        if self._is_live:
+            unfinished = [use for use in self._tools.values() if use.name not in _SHOWN_OTHERWISE]
+            self._print("step", *(_one_row(lines.tool(use, lines.WAITING)) for use in unfinished))
+        self._flush_plan()
+        self._tools, self._subagents = {}, {}
+
+    def _flush_plan(self) -> None:
+        if self._plan:
+            self._print("plan", *lines.plan(self._plan), wrap=True)
+        self._plan = None
+
+    def _flush_text(self) -> None:
+        self._print_text(self._text.take_all())
+
+    def _print_text(self, rendered: Lines) -> None:
+        if rendered:
+            self._console.print(SegmentLines([[], *rendered] if self._last_kind else rendered, new_lines=True))
+            self._last_kind = "text"
+
+    def _print(self, kind: str, *rows: Text, wrap: bool = False) -> None:
+        """A blank line parts things of different kinds. Without `wrap`, a command can be copied as one line."""
+        if not rows:
+            return
+        if self._last_kind not in ("", kind) and self._console.is_terminal:
+            self._console.print()
+        self._last_kind = kind
+        for row in rows:
+            is_soft = not (self._console.is_terminal and (wrap or row.no_wrap))
+            self._console.print(Group(row), soft_wrap=is_soft)
+
+
+def _one_row(row: Text) -> Text:
+    row.no_wrap, row.overflow = True, "ellipsis"
+    return row

@@ -1,0 +1,1 @@
+"""The wiring, the process and the metrics of a host."""

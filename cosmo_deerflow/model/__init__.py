@@ -1,0 +1,1 @@
+"""The one vocabulary: requests, events, results, questions, files and ids. No I/O."""

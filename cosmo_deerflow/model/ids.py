@@ -1,0 +1,85 @@
+"""Conversation keys, handles, and the threads that they stand for.
+
+key --hash--> locator --hash with the scope and the sender--> thread id
+
+A handle holds the locator and the id of a run or a job. So nothing that a caller sends names a thread,
+and in another scope, or from another sender, the same key or handle leads to no thread at all.
+"""
+
+import hashlib
+import json
+import re
+import secrets
+from dataclasses import dataclass
+
+from cosmo_deerflow.errors import NotFound
+
+LOCATOR_CHARS = 24
+_ISSUED_KEY = re.compile(r"c1_[0-9a-f]{32}")
+_HANDLE = re.compile(rf"h1_([0-9a-f]{{{LOCATOR_CHARS}}})_([A-Za-z0-9_-]{{1,64}})")
+_JOB_ID = re.compile(r"j1_[0-9a-f]{24}")
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def digest(*parts: str, chars: int = 32) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:chars]
+
+
+def new_key() -> str:
+    return f"c1_{secrets.token_hex(16)}"
+
+
+def looks_issued(key: str) -> bool:
+    return _ISSUED_KEY.fullmatch(key) is not None
+
+
+def job_id_of(*parts: str) -> str:
+    """A job's id is no secret: neither a key nor a handle follows from it."""
+    return "j1_" + digest("job", *parts, chars=24)
+
+
+def is_job_id(text: str) -> bool:
+    return _JOB_ID.fullmatch(text) is not None
+
+
+def is_handle(text: str) -> bool:
+    return _HANDLE.fullmatch(text) is not None
+
+
+def is_uuid(text: str) -> bool:
+    return _UUID.fullmatch(text) is not None
+
+
+def locator_of(key: str) -> str:
+    return digest("locator", key, chars=LOCATOR_CHARS)
+
+
+def thread_of(scope: str, sender: str, locator: str, user: str | None = None) -> str:
+    """With DeerFlow's token, making a thread takes it from its owner: so there the id holds the `user`."""
+    return "cd-" + digest("thread", scope, sender, locator, *([user] if user else []))
+
+
+def unknown_handle() -> NotFound:
+    return NotFound("No such run: the handle was not handed out here, or its thread was deleted")
+
+
+def unknown_conversation() -> NotFound:
+    return NotFound("No such conversation: the key was not handed out here, or its thread was deleted")
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """The way back to a job. `target` is one of its runs, or the job's own id."""
+
+    locator: str
+    target: str
+
+    @classmethod
+    def read(cls, value: object) -> "Handle":
+        match = _HANDLE.fullmatch(value) if isinstance(value, str) else None
+        if match is None:
+            raise unknown_handle()
+        return cls(match[1], match[2])
+
+    def __str__(self) -> str:
+        return f"h1_{self.locator}_{self.target}"

@@ -1,0 +1,148 @@
+"""What a request gives."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import JsonValue
+
+from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.questions import Question
+from cosmo_deerflow.usage import Usage
+
+JobState = Literal["queued", "running", "input_required", "completed", "failed", "cancelled", "expired"]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What one run wrote. With `incomplete`, which names the cause, that is no whole answer."""
+
+    answer: str
+    question: Question | None
+    files: tuple[str, ...]  # paths in DeerFlow's sandbox
+    title: str | None
+    usage: Usage  # the lead agent's
+    total_usage: Usage  # with subagents and DeerFlow's own model calls
+    incomplete: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A citation. `seen` says that a tool of the conversation returned or fetched its URL."""
+
+    title: str
+    url: str
+    seen: bool
+
+
+@dataclass(frozen=True, slots=True)
+class JobIds:
+    """The names of a job, its conversation and its latest run. A queued job has no run yet."""
+
+    handle: str
+    conversation: str
+    thread_id: str
+    run_id: str | None
+    job_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """A value that fits `output_schema`. It is wrapped, since null may be one."""
+
+    value: JsonValue
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A job's answer or, with `question`, what it asks first. The tokens are the whole job's."""
+
+    ids: JobIds
+    text: str
+    question: Question | None = None
+    data: Data | None = None
+    title: str | None = None
+    usage: Usage = Usage()  # the lead agent's
+    total_usage: Usage = Usage()
+    files: tuple[File, ...] = ()
+    missing_files: tuple[str, ...] = ()
+    sources: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Detached:
+    """A job that goes on without its caller."""
+
+    ids: JobIds
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """The reply to a stop. `stopped` is false if the job had ended. An operator gets no `ids`."""
+
+    ids: JobIds | None
+    stopped: bool
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True, slots=True)
+class TextPiece:
+    """A piece of a job's text, counted in characters, with the names of its files."""
+
+    ids: JobIds
+    text: str
+    offset: int
+    size: int
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FilePiece:
+    """A piece of a job's file."""
+
+    ids: JobIds
+    file: File
+
+
+@dataclass(frozen=True, slots=True)
+class JobInfo:
+    """A job in a list. Of another's job an operator gets no key, handle, conversation or title."""
+
+    id: str
+    state: JobState
+    created_at: str  # ISO 8601, in UTC
+    updated_at: str
+    tokens: int
+    caller: str | None = None
+    key: str | None = None
+    handle: str | None = None
+    conversation: str | None = None
+    title: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobPage:
+    """Jobs, the most recently active first."""
+
+    jobs: tuple[JobInfo, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class JobEvent:
+    """A job's change of state, as it is published."""
+
+    job_id: str
+    state: JobState
+    time: str  # ISO 8601, in UTC
+    tokens: int
+    v: Literal[1] = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """The reply to a PlainRequest: text for a person, and the same facts for a program."""
+
+    text: str
+    facts: dict[str, JsonValue]
+
+
+Result = Answer | Detached | Stopped | TextPiece | FilePiece | JobPage | Notice

@@ -1,1 +1,0 @@
-"""DeerFlow as a Neuron: its input, conversations, questions and results."""

@@ -1,0 +1,35 @@
+"""The settings of DeerFlow as a Neuron."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from cosmo_deerflow.model.requests import ASSISTANT_PATTERN, Mode
+from cosmo_deerflow.settings.common import CommaSeparated, HostSettings, Names
+from cosmo_deerflow.settings.gateway import GatewaySettings
+
+AnyCaseMode = Annotated[Mode, BeforeValidator(lambda mode: mode.lower() if isinstance(mode, str) else mode)]
+
+
+class RunSettings(GatewaySettings, HostSettings):
+    mode: AnyCaseMode = Field("flash", description="flash, thinking, pro (plans) or ultra (subagents too).")
+    model: str | None = Field(None, description="A model of DeerFlow's config. Default: its first.")
+    assistant: str = Field("lead_agent", pattern=ASSISTANT_PATTERN, description="The DeerFlow agent to run.")
+    allowed_modes: Annotated[tuple[AnyCaseMode, ...], CommaSeparated, Field(min_length=1)] | None = Field(
+        None, description="Modes that callers may choose. Default: any."
+    )
+    allowed_models: Names | None = Field(None, description="Models that callers may choose. Default: any.")
+    allowed_assistants: Names | None = Field(
+        None, description="Assistants that callers may choose. Default: only the configured one."
+    )
+    delete_threads_after_days: float | None = Field(
+        None, gt=0, description="Delete our own idle threads at this age. Default: never."
+    )
+    object_store: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_-]+$", description="A NATS Object Store bucket for large uploads."
+    )
+    job_queue: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_-]{1,64}$", description="A JetStream stream in which detached jobs wait."
+    )
+    max_resumes: int = Field(2, ge=0, le=100, description="How often a job goes on after a Gateway crash.")
+    token_budget: int | None = Field(None, ge=1, description="The default and the ceiling for a job's tokens.")

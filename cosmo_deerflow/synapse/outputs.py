@@ -1,0 +1,185 @@
+"""A result or an error as a Neuron's reply, and back."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Annotated, assert_never
+
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
+
+from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
+from cosmo_deerflow.model import files, questions
+from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.requests import (
+    FileRequest,
+    ListRequest,
+    PlainRequest,
+    Request,
+    RunRequest,
+    StopRequest,
+)
+from cosmo_deerflow.model.results import (
+    Answer,
+    Data,
+    Detached,
+    FilePiece,
+    JobIds,
+    JobInfo,
+    JobPage,
+    Notice,
+    Result,
+    Source,
+    Stopped,
+    TextPiece,
+)
+from cosmo_deerflow.usage import Usage
+
+Json = dict[str, JsonValue]
+_IDS = TypeAdapter(JobIds)
+
+
+class _Artifact(BaseModel):
+    filename: str
+    size: int
+    content: Annotated[bytes, BeforeValidator(lambda text: files.decoded("artifact", text))] | None = None
+    offset: int | None = None
+    etag: str | None = None
+
+
+class _Meta(BaseModel):
+    title: str | None = None
+    usage: Usage = Usage()
+    total_usage: Usage = Usage()
+    artifacts: list[_Artifact] = []
+    missing_files: tuple[str, ...] = ()
+    sources: tuple[Source, ...] = ()
+    stopped: bool = False
+    offset: int = 0
+    size: int = 0
+    names: tuple[str, ...] = Field((), alias="files")
+    jobs: tuple[JobInfo, ...] = ()
+
+
+class _JobFacts(BaseModel):
+    handle: str | None = None
+    conversation: str | None = None
+    usage: Usage | None = None
+
+
+def write_file(file: File) -> Json:
+    piece: Json = {} if file.offset is None else {"offset": file.offset, "etag": file.etag}
+    content: Json = {} if file.data is None else {"content": files.encoded(file.data)}
+    return {"filename": file.filename, "size": file.size, **piece, **content}
+
+
+def read_file(artifact: object) -> File:
+    """Raises ValidationError, or BadInput for bad base64."""
+    return _file(_Artifact.model_validate(artifact))
+
+
+def _file(artifact: _Artifact) -> File:
+    return File(artifact.filename, artifact.size, artifact.content, artifact.offset, artifact.etag)
+
+
+def write_result(result: Result) -> Json:
+    """An output, or for a question the clarification marker."""
+    match result:
+        case Answer():
+            return _write_answer(result)
+        case Detached(ids):
+            return {"response": ids.handle, "meta": asdict(ids)}
+        case Stopped(ids, stopped, usage):
+            meta = (asdict(ids) if ids else {}) | {"usage": asdict(usage), "total_usage": asdict(usage)}
+            text = "The run is stopped." if stopped else "The run had already finished."
+            return {"response": text, "meta": meta | {"stopped": stopped}}
+        case TextPiece(ids, text, offset, size, names):
+            return {"response": text, "meta": asdict(ids) | {"size": size, "offset": offset, "files": list(names)}}
+        case FilePiece(ids, file):
+            return {"response": "", "meta": asdict(ids) | {"artifacts": [write_file(file)]}}
+        case JobPage(jobs):
+            lines = "\n".join(map(_job_line, jobs))
+            return {"response": lines or "No jobs.", "meta": {"jobs": [asdict(job) for job in jobs]}}
+        case Notice(text, facts):
+            return {"response": text, "meta": facts}
+        case _:
+            assert_never(result)
+
+
+def _job_line(job: JobInfo) -> str:
+    parts = [job.id, job.state, job.updated_at, f"{job.tokens} tokens", job.caller, job.handle, job.key, job.title]
+    return "  ".join(one_line(part, 100) for part in parts if part)
+
+
+def _write_answer(answer: Answer) -> Json:
+    meta: Json = asdict(answer.ids) | {
+        "title": answer.title,
+        "usage": asdict(answer.usage),
+        "total_usage": asdict(answer.total_usage),
+        "artifacts": list(map(write_file, answer.files)),
+        "sources": [asdict(source) for source in answer.sources],
+    }
+    if answer.missing_files:
+        meta["missing_files"] = list(answer.missing_files)
+    if question := answer.question:
+        context = questions.structure(question) | meta | {"response": answer.text}
+        return {"__clarification__": True, "question": question.question, "context": context}
+    return {"response": answer.text, "meta": meta, **({"data": answer.data.value} if answer.data else {})}
+
+
+def read_result(request: Request, reply: Mapping[str, JsonValue]) -> Result:
+    """DeerFlow's reply to `request`: an output, or a CLARIFICATION's payload."""
+    if reply.get("refused_by") == "policy":
+        raise Forbidden(f"Refused by policy: {reply.get('error')}")
+    raw = reply.get("context" if "question" in reply else "meta")
+    if not isinstance(raw, dict):
+        raise BridgeError("The Neuron's reply is not DeerFlow's: it has no meta")
+    try:
+        return _read_result(request, reply, raw)
+    except ValidationError as error:
+        raise BridgeError(f"The Neuron's reply is not DeerFlow's: {first_problem(error)}") from None
+
+
+def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) -> Result:
+    text = str((raw if "question" in reply else reply).get("response") or "")
+    if isinstance(request, PlainRequest):
+        return Notice(text, raw)
+    meta = _Meta.model_validate(raw)
+    if isinstance(request, ListRequest):
+        return JobPage(meta.jobs)
+    if isinstance(request, StopRequest):
+        return Stopped(_IDS.validate_python(raw) if "handle" in raw else None, meta.stopped, meta.total_usage)
+    ids, found = _IDS.validate_python(raw), tuple(map(_file, meta.artifacts))
+    if isinstance(request, FileRequest):
+        return FilePiece(ids, found[0]) if found else TextPiece(ids, text, meta.offset, meta.size, meta.names)
+    if isinstance(request, RunRequest) and request.detach:
+        return Detached(ids)
+    return Answer(
+        ids,
+        text,
+        question=questions.from_payload(dict(reply)) if "question" in reply else None,
+        data=Data(reply["data"]) if "data" in reply else None,
+        title=meta.title,
+        usage=meta.usage,
+        total_usage=meta.total_usage,
+        files=found,
+        missing_files=meta.missing_files,
+        sources=meta.sources,
+    )
+
+
+def write_error(error: BridgeError) -> Json:
+    """The error marker. A stock Axon passes on only the code, the message and `recoverable`."""
+    facts = _JobFacts(handle=error.handle, conversation=error.conversation, usage=error.usage)
+    fields: Json = {"code": error.wire_code, "message": error.message, "recoverable": error.recoverable}
+    return {"__error__": True} | fields | facts.model_dump(exclude_none=True)
+
+
+def read_error(payload: Mapping[str, JsonValue]) -> BridgeError:
+    """The error in any Neuron's ERROR."""
+    code = str(payload.get("code") or BridgeError.code)
+    message = str(payload.get("message") or f"The Neuron failed with {code}")
+    error = error_for(code, message, bool(payload.get("recoverable")))
+    with suppress(ValidationError):  # another Neuron's meaning of the words
+        facts = _JobFacts.model_validate(payload)
+        error.handle, error.conversation, error.usage = facts.handle, facts.conversation, facts.usage
+    return error
