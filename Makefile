@@ -3,8 +3,11 @@
 
 PYTHON ?= >=3.11,<3.14
 ARGS ?=
+# The tests wait more than they compute, so each core gets two workers.
+WORKERS ?= $(shell cores=$$(getconf _NPROCESSORS_ONLN); echo $$((cores > 4 ? 8 : 2 * cores)))
 
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 INSTALLED := .venv/.installed
 # Debian has no uv package, so it gets a virtual environment of its own.
 UV_HOME := $(CURDIR)/.venv-uv
@@ -13,13 +16,16 @@ export PATH := $(PATH):/usr/sbin:$(UV_HOME)/bin
 # Trust the same certificates as apt and pip, which matters behind a proxy.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: demo test lint bench lock uv nats-server
+.PHONY: demo test test-all lint bench lock uv nats-server
 
 demo: $(INSTALLED) nats-server
 	$(BIN)/cosmo-deerflow demo $(ARGS)
 
 test: $(INSTALLED) nats-server
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(INSTALLED) nats-server
+	$(PYTEST) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,12 +39,13 @@ bench: $(INSTALLED) nats-server
 
 # Keeps the pins that still fit; `make lock ARGS=--upgrade` moves them all.
 lock: uv
-	uv pip compile --quiet --universal --python-version 3.11 --extra metrics --group dev \
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
 		--custom-compile-command "make lock" --output-file requirements.txt pyproject.toml $(ARGS)
 
 $(INSTALLED): requirements.txt pyproject.toml | uv
 	test -x $(BIN)/python || uv venv --quiet --python "$(PYTHON)" .venv
-	uv pip install --quiet --python "$(BIN)/python" --requirements requirements.txt --editable .
+	uv pip install --quiet --compile-bytecode --python "$(BIN)/python" --requirements requirements.txt --editable .
+	$(BIN)/python -m compileall -q cosmo_deerflow
 	touch $@
 
 uv:

@@ -1,7 +1,7 @@
 """DeerFlow as a cosmonapse Neuron and as a Synadia agent, and a bridge between the two ecosystems."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = ["BridgeError", "DeerFlowAxon", "DeerFlowNeuron", "SynadiaAxon", "SynadiaDendrite", "SynadiaNeuron"]
@@ -21,9 +21,10 @@ _HOMES = {
     "SynadiaNeuron": "synadia.attached",
 }
 
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 
-def __getattr__(name: str) -> Any:
-    """Imports on first use, so that a program pays only for the side that it needs."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that a program pays only for the side that it needs."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,7 +1,7 @@
 import asyncio
 import os
 import secrets
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 
 import pytest
@@ -11,8 +11,10 @@ from hypothesis import settings
 from cosmo_deerflow.settings.loading import ENV_PREFIX, OTHER_ENV_NAMES
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
-from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_URLS, GatewayAt
+from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_TOKEN, REAL_URLS, GatewayAt
+from tests.harness.hosts import EmbeddedHost
 from tests.harness.processes import Command, NatsServer, StandInProcess
+from tests.harness.signing import SigningNats, recent_nats_server
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -22,6 +24,7 @@ settings.load_profile("seeded")
 def _own_home(tmp_path_factory):
     """Keeps the developer's settings and NATS contexts out of the tests."""
     theirs = {name for names in OTHER_ENV_NAMES.values() for name in names} | {"XDG_CONFIG_HOME", "NATS_CONFIG_HOME"}
+    theirs |= {"XDG_STATE_HOME", "XDG_DATA_HOME"}
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name in theirs or name.startswith(ENV_PREFIX):
@@ -39,6 +42,19 @@ def shared_nats():
 @pytest.fixture
 def nats_server():
     with NatsServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def nats_210():
+    """The path of a nats-server on which stock clients can sign, for `NatsServer(program=...)`."""
+    return recent_nats_server() or pytest.skip("needs nats-server 2.10 or later: set TEST_NATS_SERVER")
+
+
+@pytest.fixture(scope="session")
+def signing_nats(nats_210):
+    """A server with JetStream, whose NKey users `host`, `alice`, `bob` and `carol` share one account."""
+    with SigningNats(nats_210) as server:
         yield server
 
 
@@ -61,7 +77,7 @@ async def standin():
 def gateway(request):
     """Each Gateway in turn: a test that uses this must pass on the stand-in and on DeerFlow alike."""
     if request.param.startswith("http"):
-        yield GatewayAt(request.param, REAL_LOGIN, is_real=True)
+        yield GatewayAt(request.param, REAL_LOGIN, is_real=True, token=REAL_TOKEN)
         return
     version, _, login = request.param.partition("-")
     with StandInProcess("--version", version, *(["--login", ":".join(LOGIN)] if login else [])) as process:
@@ -119,3 +135,21 @@ def start_host(run_command, nats_server):
         return await run_command("start", "--nats-url", nats_server.url, "--owner", owner, *flags, env=env)
 
     return start
+
+
+@pytest.fixture
+async def embed_host(shared_nats, monkeypatch):
+    """Starts hosts in this process, for tests that send no signal. Hosts of one test are replicas.
+
+    Keywords are settings. A host is on the shared NATS unless they name another, and is a Neuron too if they
+    name a namespace or a Synapse.
+    """
+    monkeypatch.setattr("cosmo_deerflow.bus.connection.SETTLE_S", 0.5)
+    defaults = {"nats_url": shared_nats.url, "owner": f"t{secrets.token_hex(4)}", "drain_s": 0.2}
+    async with AsyncExitStack() as stack:
+
+        async def start(gateway, *, synadia=True, **settings):
+            where = gateway.settings if isinstance(gateway, GatewayAt) else {"deerflow_url": gateway.url}
+            return await stack.enter_async_context(EmbeddedHost(defaults | where | settings, synadia))
+
+        yield start

@@ -2,13 +2,27 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 
 import click
 
 from cosmo_deerflow import __version__
 from cosmo_deerflow.errors import BadSetting, BridgeError, one_line
 
-COMMANDS = ("start", "doctor", "configure", "demo", "ask", "replay", "expose", "attach", "init")
+COMMANDS = (
+    "start",
+    "doctor",
+    "configure",
+    "demo",
+    "ask",
+    "chat",
+    "jobs",
+    "replay",
+    "expose",
+    "attach",
+    "tools",
+    "init",
+)
 EXIT_FAILURE, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
 
 
@@ -17,7 +31,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in COMMANDS or not find_spec(f"cosmo_deerflow.cli.{cmd_name}"):
             return None
         command: click.Command = getattr(import_module(f"cosmo_deerflow.cli.{cmd_name}"), cmd_name)
         return command
@@ -31,8 +45,6 @@ def group() -> None:
 
 def main() -> None:
     """Every failure is one line on stderr."""
-    # httpx imports its own command line, and with it rich and pygments, unless that import fails: 5 MiB.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         sys.exit(group(prog_name="cosmo-deerflow", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

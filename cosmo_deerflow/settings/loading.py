@@ -1,16 +1,15 @@
 """Every setting, and where its value comes from: flags, then the environment, then the file."""
 
-import difflib
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, Field, SecretStr, ValidationError, field_validator
 
-from cosmo_deerflow.errors import BadSetting, first_problem, quoted
+from cosmo_deerflow.errors import BadSetting, first_problem, nearest, quoted
 from cosmo_deerflow.settings.agent import AgentSettings
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.settings.runs import RunSettings
@@ -91,6 +90,7 @@ def config_path(config_file: str | Path | None = None) -> Path:
 
 def load_settings(given: Mapping[str, Any] | None = None, config_file: str | Path | None = None) -> Settings:
     """`given` holds flags or keyword arguments. None and blank values count as unset."""
+    check_keywords(given or {})
     merged: Layer = {}
     layers = [
         _from_file(config_path(config_file), must_exist=config_file is not None),
@@ -108,6 +108,14 @@ def load_settings(given: Mapping[str, Any] | None = None, config_file: str | Pat
     except ValidationError as error:
         _, source = merged[str(error.errors()[0]["loc"][0])]
         raise BadSetting(f"Bad setting {first_problem(error)}" + (f" (from {source})" if source else "")) from None
+
+
+def check_keywords(given: Iterable[str], also: Iterable[str] = ()) -> None:
+    """Refuses a keyword that is neither a setting nor one of `also`, and suggests the nearest."""
+    known = [*Settings.model_fields, *also]
+    for name in given:
+        if name not in known:
+            raise BadSetting(f"There is no setting {quoted(name)}{nearest(name, known)}")
 
 
 def take_settings(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -151,6 +159,6 @@ def _from_file(path: Path, *, must_exist: bool) -> Layer:
         elif name in Settings.model_fields:
             layer[name] = value, str(path)
         else:  # ignoring it could leave a misspelt `allowed_senders` open to all
-            near = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, Settings.model_fields, 1))
+            near = nearest(name, Settings.model_fields)
             raise BadSetting(f"The config file {path} has an unknown setting {quoted(key)}{near}")
     return layer

@@ -10,7 +10,16 @@ from dataclasses import dataclass, field
 
 import nats
 from cosmonapse import Dendrite, connect_synapse
-from synadia_ai.agents import Agents, Attachment, DiscoverFilter, Envelope, ProtocolError, Query, ResponseChunk
+from synadia_ai.agents import (
+    Agents,
+    Attachment,
+    DiscoverFilter,
+    Envelope,
+    Identity,
+    ProtocolError,
+    Query,
+    ResponseChunk,
+)
 
 
 @dataclass
@@ -92,9 +101,9 @@ class Caller:
 
 
 @asynccontextmanager
-async def calling(url, agent="df", owner=None, **connect):
+async def calling(url, agent="df", owner=None, signer=None, **connect):
     nc = await nats.connect(url, max_reconnect_attempts=-1, reconnect_time_wait=0.2, **connect)
-    agents = Agents(nc=nc)
+    agents = Agents(nc=nc, identity=signer and Identity(signer=signer))
     try:
         async with asyncio.timeout(30):
             while not (found := await agents.discover(timeout=0.1, filter=DiscoverFilter(agent=agent, owner=owner))):

@@ -9,6 +9,7 @@ import pytest
 LOGIN = ("admin@example.com", "stand-in-password")
 REAL_URLS = [url.strip() for url in os.environ.get("TEST_DEERFLOW_URLS", "").split(",") if url.strip()]
 REAL_LOGIN = (os.environ.get("TEST_DEERFLOW_USERNAME", ""), os.environ.get("TEST_DEERFLOW_PASSWORD", ""))
+REAL_TOKEN = os.environ.get("TEST_DEERFLOW_TOKEN", "")
 NO_REAL_GATEWAY = pytest.param("real", marks=pytest.mark.skip(reason="TEST_DEERFLOW_URLS is not set"))
 
 
@@ -17,6 +18,7 @@ class GatewayAt:
     url: str
     login: tuple[str, str] = ("", "")
     is_real: bool = False
+    token: str = ""  # DeerFlow's internal token; a test that wants a host to use it passes it as `deerflow_token`
 
     @property
     def settings(self):

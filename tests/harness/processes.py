@@ -95,7 +95,8 @@ class StandInProcess(Child):
 class NatsServer:
     """Can be stopped and started again on its port. `config` is the text of a config file."""
 
-    def __init__(self, *args, config=None):
+    def __init__(self, *args, config=None, program=None):
+        self._program = program or nats_server_path()
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
@@ -107,7 +108,7 @@ class NatsServer:
         self.start()
 
     def start(self):
-        self.child = Child(nats_server_path(), "-a", "127.0.0.1", "-p", self.port, *self._args)
+        self.child = Child(self._program, "-a", "127.0.0.1", "-p", self.port, *self._args)
         self.child.wait_for("Server is ready")
 
     def stop(self):
