@@ -1,14 +1,18 @@
 """Plays one run through the lead agent's graph, node by node."""
 
 import asyncio
+from functools import partial
+from typing import Literal
 
 from . import graph, messages
-from .emitter import Emitter
+from .context import RunContext
 from .eventlog import EventLog
+from .guards import Guards
+from .model import Model
 from .model_call import call_model
-from .run_request import RunRequest
-from .script import Failure, Reply, next_reply
-from .store import HOME, THREAD_ID, Json, Run, Thread, Version, now
+from .replies import Reply
+from .store import HOME, THREAD_ID, USER_DATA, Json, now
+from .subagent import delegate
 from .tools import Tools
 
 TOOL_S = 0.001  # With no pause at all, a long `@loop` would overrun readers that keep up with DeerFlow.
@@ -16,7 +20,7 @@ TITLE_CHARS = 50
 
 
 class RunError(Exception):
-    """Ends the run with an `error` event. `name` is the exception that DeerFlow would report."""
+    """A failure that ends the run with an `error` event. `name` is the exception that DeerFlow would report."""
 
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
@@ -24,24 +28,38 @@ class RunError(Exception):
 
 
 class Agent:
-    def __init__(self, version: Version, thread: Thread, run: Run, request: RunRequest, log: EventLog) -> None:
+    """The lead agent of one run."""
+
+    def __init__(self, context: RunContext, log: EventLog) -> None:
+        request, version = context.request, context.version
         plan, subagents = bool(request.option("is_plan_mode")), bool(request.option("subagent_enabled"))
-        absent = {tool for tool, present in (("write_todos", plan), ("task", subagents)) if not present}
-        self._version: Version = version
-        self._thread = thread
-        self._run = run
+        self._version = version
+        self._thread = context.thread
+        self._run = context.run
         self._request = request
+        self._out = context.out
         self._log = log
         self._limit = request.recursion_limit(version)
         self._nodes = graph.nodes(version, plan=plan, subagents=subagents)
-        self._out = Emitter(version, run, request, log)
-        self._tools = Tools(version, thread, run, self._out, absent)
+        self._tools = Tools(context, partial(delegate, context))
+        self._model = Model(context, context.out, self._tools.names)
+        guards = Guards(context, self._model)
+        self._guards = {
+            "SafetyFinishReasonMiddleware.after_model": guards.safety,
+            "ModelLengthFinishReasonMiddleware.after_model": guards.length,
+            "TerminalResponseMiddleware.after_model": guards.empty,
+            "LoopDetectionMiddleware.after_model": guards.loop,
+            "SubagentLimitMiddleware.after_model": guards.subagents,
+            "TodoMiddleware.after_model": guards.todos,
+        }
         self._answer: Json = {}
+        self._presented: set[str] = set()
         self._count_at_yield = 0
 
     async def play(self, incoming: list[Json]) -> None:
         run = self._run
         self._log.publish("metadata", {"run_id": run.run_id, "thread_id": run.thread_id})
+        outputs_before = dict(self._thread.outputs)
         try:
             self._check_agent()
             await self._play(incoming)
@@ -52,10 +70,17 @@ class Agent:
             run.status = "error"
         else:
             run.record("run.end", "outputs", {}, status="success")
-            # 2.0 looks for a model failure in the whole thread, so one taints every later run.
-            suspects = self._thread.messages if self._version == "2.0" else [self._answer]
-            failed = any(m["additional_kwargs"].get("deerflow_error_fallback") for m in suspects)
-            run.status = "error" if failed else "success"
+            run.status = "error" if self._counts_as_failed(outputs_before) else "success"
+
+    def _counts_as_failed(self, outputs_before: dict[str, bytes]) -> bool:
+        """2.0 blames a run for a model failure anywhere in its thread, and 2.1 for files that it did not present."""
+        if self._run.model_failed:
+            return True
+        if self._version == "2.0":
+            return any(map(messages.is_failure, self._thread.messages))
+        made = [name for name, data in self._thread.outputs.items() if outputs_before.get(name) != data]
+        paths = {f"{USER_DATA}/outputs/{name}" for name in made if not name.startswith(".")}
+        return bool(paths) and not paths & self._presented
 
     def _check_agent(self) -> None:
         assistant = self._request.assistant_id
@@ -72,36 +97,50 @@ class Agent:
         out.values(self._thread.values)
         run.totals["message_count"] += 1
         await self._hook("before_agent")
-        user_texts = messages.user_texts(self._thread.messages, self._version)
-        results: list[str] = []
         while True:
             await self._hook("before_model")
-            reply = next_reply(user_texts, results)
             out.enter("model")
-            self._answer = await self._call_model(reply)
+            self._answer = self._count("lead_agent", await self._model.call(self._thread.messages))
             await self._leave({"messages": [self._answer]})
-            await self._hook("after_model")
-            if not isinstance(reply, Reply) or reply.call is None:
-                break
-            out.enter("tools")
-            await asyncio.sleep(TOOL_S)
-            update = self._tools.use(reply.call, self._answer["tool_calls"][0]["id"])
-            out.message(update["messages"][0])
-            results.append(update["messages"][0]["content"])
-            run.totals["message_count"] += 1
-            await self._leave(update)
-            if reply.call.name == "ask_clarification":
+            sent_back = await self._hook("after_model")
+            run.model_failed |= messages.is_failure(self._answer)
+            if sent_back:
+                continue
+            calls = self._answer["tool_calls"]
+            if calls:
+                await self._use_tools(calls)
+            # A question ends the run only if the model called nothing else with it.
+            if all(call["name"] == "ask_clarification" for call in calls):
                 break
         await self._hook("after_agent")
 
-    async def _call_model(self, reply: Reply | Failure, *, for_title: bool = False) -> Json:
-        answer = await call_model(self._out, reply)
+    async def _use_tools(self, calls: list[Json]) -> None:
+        """The calls run at once, in one step of the graph, and each result is an update of its own."""
+        self._out.enter("tools")
+        await asyncio.sleep(TOOL_S)
+        written = self._model.written(self._answer)
+
+        async def use(call: Json) -> Json:
+            update = await self._tools.use(call, written.get(call["id"]))
+            self._out.message(update["messages"][0])
+            self._out.update(update)
+            self._run.totals["message_count"] += 1
+            return update
+
+        for update in await asyncio.gather(*map(use, calls)):
+            self._presented.update(update.get("artifacts", ()))
+            self._thread.apply(update)
+        self._out.values(self._thread.values)
+        await self._end_step()
+
+    def _count(self, caller: Literal["lead_agent", "middleware"], answer: Json) -> Json:
         if answer["usage_metadata"]:
-            self._run.count_call("middleware" if for_title else "lead_agent", answer["usage_metadata"])
+            self._run.count_call(caller, answer["usage_metadata"])
             self._run.totals["message_count"] += 1
         return answer
 
-    async def _hook(self, hook: str) -> None:
+    async def _hook(self, hook: str) -> bool:
+        """Returns whether a node sent the model back to work, which skips the nodes after it."""
         for node in self._nodes[hook]:
             self._out.enter(node)
             update = None
@@ -116,13 +155,23 @@ class Agent:
                     update = await self._title()
                 case "TokenUsageMiddleware.after_model":
                     update = {"messages": [messages.attributed(self._answer)]}
+                case _ if node in self._guards:
+                    update = self._guards[node](self._answer)
+            if update and hook == "after_model" and "messages" in update:
+                [self._answer] = update["messages"]
             await self._leave(update)
+            if update and "jump_to" in update:
+                return True
+        return False
 
     async def _leave(self, update: Json | None) -> None:
         self._out.update(update)
         if update is not None:
             self._thread.apply(update)
             self._out.values(self._thread.values)
+        await self._end_step()
+
+    async def _end_step(self) -> None:
         if self._out.step >= self._limit:
             text = f"Recursion limit of {self._limit} reached without hitting a stop condition."
             raise RunError("GraphRecursionError", text)
@@ -176,5 +225,5 @@ class Agent:
         title = text[:TITLE_CHARS].rstrip() + "..." if len(text) > TITLE_CHARS else text or "New Conversation"
         if self._version == "2.0" and self._answer["usage_metadata"]:
             # 2.0 asks the model, and the title's tokens share the stream with the answer's.
-            title = (await self._call_model(Reply(("Title: ", title)), for_title=True))["content"]
+            title = self._count("middleware", await call_model(self._out, Reply(("Title: ", title))))["content"]
         return {"title": title}

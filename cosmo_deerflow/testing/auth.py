@@ -10,7 +10,7 @@ from .wire import Refusal, reply
 
 LOGIN = "/api/v1/auth/login/local"
 SETUP_STATUS = "/api/v1/auth/setup-status"
-PUBLIC = ("/health", LOGIN, SETUP_STATUS)
+PUBLIC = ("/health", "/calls", LOGIN, SETUP_STATUS)
 SESSION_S = 7 * 24 * 3600
 LOCKOUT_FAILURES = 5
 LOCKOUT_S = 300

@@ -1,6 +1,8 @@
 """Puts a run's output on its event log, in the stream modes that the request asked for."""
 
+import copy
 from collections.abc import Callable
+from typing import Self
 
 from .eventlog import EventLog, encode
 from .run_request import RunRequest
@@ -10,6 +12,8 @@ _MESSAGES = b"event: messages\ndata: "
 
 
 class Emitter:
+    """The writing end of one run's stream."""
+
     def __init__(self, version: Version, run: Run, request: RunRequest, log: EventLog) -> None:
         modes = set(request.modes)
         self.streams_tokens = bool(modes & {"messages", "messages-tuple"})
@@ -30,6 +34,12 @@ class Emitter:
             "available_skills": None,
             "thread_id": run.thread_id,
         }
+
+    def muted(self) -> Self:
+        """One that sends nothing, for a subagent."""
+        muted = copy.copy(self)
+        muted.streams_tokens, muted._modes = False, set()
+        return muted
 
     def enter(self, node: str) -> None:
         self._node = node

@@ -94,6 +94,10 @@ class StandInGateway:
     def foreign_worker(self, foreign: bool) -> None:
         self._store.foreign_worker = foreign
 
+    def model_calls(self, containing: str = "") -> int:
+        """How many calls the lead agent and subagents made to the model with that text in a user message."""
+        return self._store.count_model_calls(containing)
+
     def expire_logins(self) -> None:
         """Make every cookie issued so far get 401 `token_expired`."""
         self._auth.expire()

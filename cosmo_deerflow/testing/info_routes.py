@@ -13,6 +13,12 @@ async def health(request: web.Request) -> web.Response:
     return reply({"status": "healthy", "service": "deer-flow-gateway"})
 
 
+@routes.get("/calls")
+async def calls(request: web.Request) -> web.Response:
+    """Not DeerFlow's: `StandInGateway.model_calls` for a stand-in in another process."""
+    return reply(request.app[STORE].count_model_calls(request.query.get("with", "")))
+
+
 @routes.get("/api/features")
 async def features(request: web.Request) -> web.Response:
     if request.app[STORE].version == "2.0":

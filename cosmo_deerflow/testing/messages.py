@@ -35,6 +35,10 @@ def usage(output_tokens: int) -> Json:
     return {"input_tokens": INPUT_TOKENS, "output_tokens": output_tokens, "total_tokens": total}
 
 
+def is_failure(message: Json) -> bool:
+    return bool(message["additional_kwargs"].get("deerflow_error_fallback"))
+
+
 def is_reminder(message: Json) -> bool:
     return bool(message["additional_kwargs"].get("dynamic_context_reminder"))
 
@@ -66,16 +70,6 @@ def announced_uploads(human: Json, uploads: dict[str, bytes], version: Version) 
         for name, content in uploads.items()
         if version == "2.0" or name in named
     ]
-
-
-def user_texts(messages: list[Json], version: Version) -> list[str]:
-    """The user's side as the model sees it: 2.1 puts marker lines round the latest text."""
-    humans = [m for m in messages if m["type"] == "human"]
-    texts = [text_of(m) for m in humans]
-    if version == "2.1" and humans and texts[-1].strip():
-        own = humans[-1]["additional_kwargs"].get("original_user_content", texts[-1])
-        texts[-1] = f"{texts[-1].removesuffix(own)}--- BEGIN USER INPUT ---\n{own}\n--- END USER INPUT ---"
-    return texts
 
 
 def attributed(answer: Json) -> Json:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from .emitter import Emitter
 from .messages import message, usage
-from .script import Call, Failure, Reply
+from .replies import Call, Failure, Reply
 from .store import Json, new_id
+from .tool_arguments import parse_arguments
 
 BURST_TOKENS = 1024
 """Undelayed tokens go out this many at a time. As on DeerFlow, that overruns even a fast reader."""
@@ -17,7 +18,7 @@ ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 429: "RateLim
 PROVIDER = {"model_provider": "deepseek"}
 
 
-async def call_model(out: Emitter, reply: Reply | Failure) -> Json:
+async def call_model(out: Emitter, reply: Reply | Failure, *, streamed: bool = True) -> Json:
     if isinstance(reply, Failure):
         return _fail(out, reply.status)
     if reply.false_start:
@@ -34,17 +35,13 @@ async def call_model(out: Emitter, reply: Reply | Failure) -> Json:
         token(text)
         if reply.token_delay_s or count % BURST_TOKENS == 0:
             await asyncio.sleep(reply.token_delay_s)
-    calls: list[Json] = []
-    pieces: list[Json] = []
-    if reply.call:
-        call_id = f"call_{new_id()[-12:]}"
-        calls = [{"name": reply.call.name, "args": reply.call.args, "id": call_id, "type": "tool_call"}]
-        pieces = _call_chunks(reply.call, call_id)
+    calls = [_tool_call(call, streamed) for call in reply.calls]
+    pieces = [piece for n, call in enumerate(reply.calls) for piece in _call_chunks(call, calls[n]["id"], n)]
     for piece in pieces:
         chunk(piece)
 
     spent = usage(len(reply.reasoning) + len(reply.tokens) + len(pieces))
-    finish = {"finish_reason": "tool_calls" if calls else "stop", "model_name": "scripted"}
+    finish = {"finish_reason": reply.finish or ("tool_calls" if calls else "stop"), "model_name": "scripted"}
     closing = {
         "response_metadata": finish | PROVIDER,
         "usage_metadata": spent | {"input_token_details": {}, "output_token_details": {}},
@@ -52,7 +49,17 @@ async def call_model(out: Emitter, reply: Reply | Failure) -> Json:
     chunk(closing)
     chunk({"response_metadata": {}, "chunk_position": "last"})
     kwargs = {"reasoning_content": "".join(reply.reasoning)} if reply.reasoning else {}
-    return message("ai", "".join(reply.tokens), kwargs, id=message_id, tool_calls=calls) | closing
+    by_kind = {f"{kind}s": [c for c in calls if c["type"] == kind] for kind in ("tool_call", "invalid_tool_call")}
+    return message("ai", "".join(reply.tokens), kwargs, id=message_id) | by_kind | closing
+
+
+def _tool_call(call: Call, streamed: bool) -> Json:
+    args = parse_arguments(call.args, streamed=streamed) if isinstance(call.args, str) else call.args
+    made = {"name": call.name, "args": args, "id": f"call_{new_id()[-12:]}", "type": "tool_call"}
+    if isinstance(args, dict):
+        return made
+    error = None if streamed else f"Function {call.name} arguments are not valid JSON."
+    return made | {"args": call.args, "error": error, "type": "invalid_tool_call"}
 
 
 def _open(out: Emitter) -> tuple[str, Callable[[str], None], Callable[[Json], None]]:
@@ -63,16 +70,16 @@ def _open(out: Emitter) -> tuple[str, Callable[[str], None], Callable[[Json], No
     return blank["id"], token, chunk
 
 
-def _call_chunks(call: Call, call_id: str) -> list[Json]:
+def _call_chunks(call: Call, call_id: str, index: int) -> list[Json]:
     """The name, then the arguments in pieces, which LangChain reports as invalid calls."""
-    part = {"index": 0, "type": "tool_call_chunk"}
+    part = {"index": index, "type": "tool_call_chunk"}
     chunks: list[Json] = [
         {
             "tool_calls": [{"name": call.name, "args": {}, "id": call_id, "type": "tool_call"}],
             "tool_call_chunks": [{"name": call.name, "args": "", "id": call_id, **part}],
         }
     ]
-    arguments = json.dumps(call.args)
+    arguments = call.args if isinstance(call.args, str) else json.dumps(call.args)
     size = max(16, len(arguments) // 8)
     for start in range(0, len(arguments), size):
         piece = {"name": None, "args": arguments[start : start + size], "id": None}

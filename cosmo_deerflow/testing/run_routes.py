@@ -7,6 +7,8 @@ from contextlib import aclosing
 from aiohttp import web
 
 from .agent import Agent
+from .context import RunContext
+from .emitter import Emitter
 from .eventlog import END, HEARTBEAT, EventLog
 from .messages import text_of
 from .run_request import parse_run_request
@@ -47,7 +49,9 @@ def _view(run: Run, store: Store) -> Json:
         "updated_at": run.updated_at.isoformat(),
         **{name: run.totals[name] for name in TOTALS},
     }
-    return view | {"stop_reason": None} if store.version == "2.1" else view
+    return (
+        view | {"stop_reason": None if run.status == "running" else run.stop_reason} if store.version == "2.1" else view
+    )
 
 
 def _run_of(request: web.Request) -> Run:
@@ -95,7 +99,8 @@ async def start(request: web.Request) -> web.StreamResponse:
         log.end()
         task.get_loop().call_later(store.retain_s, store.logs.pop, run_id)
 
-    run.task = asyncio.create_task(Agent(store.version, thread, run, asked, log).play(messages))
+    context = RunContext(store, thread, run, asked, Emitter(store.version, run, asked, log))
+    run.task = asyncio.create_task(Agent(context, log).play(messages))
     run.task.add_done_callback(finish)
     location = f"/api/threads/{thread.thread_id}/runs/{run_id}"
     return await _stream(request, run, {"Content-Location": location})

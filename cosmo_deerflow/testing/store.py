@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -48,6 +49,9 @@ class Run:
     metadata: Json
     body: Json = field(repr=False)
     status: Literal["running", "success", "error", "interrupted"] = "running"
+    stop_reason: str | None = None
+    """Why a guard ended the run early. Only 2.1 reports it."""
+    model_failed: bool = field(default=False, repr=False)
     created_at: datetime = field(default_factory=now, repr=False)
     updated_at: datetime = field(default_factory=now, repr=False)
     totals: Counter[str] = field(default_factory=Counter, repr=False)
@@ -73,7 +77,7 @@ class Run:
             }
         )
 
-    def count_call(self, caller: Literal["lead_agent", "subagent", "middleware"], usage: Json) -> None:
+    def count_call(self, caller: Literal["lead_agent", "subagent", "middleware"], usage: Mapping[str, int]) -> None:
         self.totals["total_input_tokens"] += usage["input_tokens"]
         self.totals["total_output_tokens"] += usage["output_tokens"]
         self.totals["total_tokens"] += usage["total_tokens"]
@@ -81,18 +85,41 @@ class Run:
         self.totals["llm_call_count"] += caller != "subagent"
 
 
+@dataclass
+class Files:
+    """The three folders of a thread's sandbox, each with its files by their path in it."""
+
+    uploads: dict[str, bytes] = field(default_factory=dict)
+    outputs: dict[str, bytes] = field(default_factory=dict)
+    workspace: dict[str, bytes] = field(default_factory=dict)
+
+    def locate(self, path: str) -> tuple[dict[str, bytes], str] | None:
+        """The folder that a normalized sandbox path is in, and the rest of the path."""
+        folder, _, name = path.removeprefix(f"{USER_DATA}/").partition("/")
+        folders = {"uploads": self.uploads, "outputs": self.outputs, "workspace": self.workspace}
+        return (folders[folder], name) if folder in folders and path.startswith("/") else None
+
+
 @dataclass(eq=False)
 class Thread:
+    """A conversation: its metadata, files, runs and checkpoints."""
+
     thread_id: str
     metadata: Json
-    uploads: dict[str, bytes] = field(default_factory=dict, repr=False)
-    outputs: dict[str, bytes] = field(default_factory=dict, repr=False)
-    """Files by their path under `outputs/`."""
+    files: Files = field(default_factory=Files, repr=False)
     runs: list[Run] = field(default_factory=list, repr=False)
     """Oldest first."""
     checkpoints: list[Checkpoint] = field(default_factory=list, repr=False)
     created_at: datetime = field(default_factory=now, repr=False)
     updated_at: datetime = field(default_factory=now)
+
+    @property
+    def uploads(self) -> dict[str, bytes]:
+        return self.files.uploads
+
+    @property
+    def outputs(self) -> dict[str, bytes]:
+        return self.files.outputs
 
     @property
     def status(self) -> str:
@@ -114,8 +141,10 @@ class Thread:
     def apply(self, update: Json) -> None:
         """Merge a node's update as LangGraph does: messages by id, artifacts as a union."""
         values = self.values | update
+        values.pop("jump_to", None)
         if "messages" in update:
-            values["messages"] = list({m["id"]: m for m in self.messages + update["messages"]}.values())
+            by_id = {m["id"]: m for m in self.messages + update["messages"]}
+            values["messages"] = [m for m in by_id.values() if m["type"] != "remove"]
         if "artifacts" in update:
             values["artifacts"] = list(dict.fromkeys(self.values.get("artifacts", []) + update["artifacts"]))
         self.save(values)
@@ -133,11 +162,13 @@ class Store:
     runs: dict[str, Run] = field(default_factory=dict)
     logs: dict[str, EventLog] = field(default_factory=dict)
     """By run id, until `retain_s` after the run ends."""
+    model_calls: list[str] = field(default_factory=list)
+    """The user's side of each call that an agent made to the model."""
     early_uploads: dict[str, dict[str, bytes]] = field(default_factory=dict)
     """DeerFlow takes uploads for a thread that does not exist yet."""
 
     def create_thread(self, thread_id: str, metadata: Json) -> Thread:
-        thread = self.threads[thread_id] = Thread(thread_id, metadata, self.early_uploads.pop(thread_id, {}))
+        thread = self.threads[thread_id] = Thread(thread_id, metadata, Files(self.early_uploads.pop(thread_id, {})))
         empty: Json = {"messages": [], "artifacts": [], "viewed_images": {}}
         thread.save(empty | {"delegations": [], "skill_context": []} if self.version == "2.1" else {})
         return thread
@@ -145,3 +176,6 @@ class Store:
     def uploads(self, thread_id: str) -> dict[str, bytes]:
         thread = self.threads.get(thread_id)
         return thread.uploads if thread else self.early_uploads.setdefault(thread_id, {})
+
+    def count_model_calls(self, containing: str) -> int:
+        return sum(containing in text for text in self.model_calls)

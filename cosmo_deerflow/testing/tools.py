@@ -1,108 +1,85 @@
-"""The tools that the scripted model calls. Each returns the `tools` node's update."""
+"""The tools that an agent is offered, and the way from a call to its result."""
 
-from .emitter import Emitter
-from .messages import message, usage
-from .script import Call
-from .store import USER_DATA, Json, Run, Thread, Version
+from collections.abc import Awaitable, Callable
 
-ICONS = {"missing_info": "❓", "approach_choice": "🔀", "risk_confirmation": "⚠️"}
-MAX_READ_CHARS = 50_000
-SUBAGENT_TOKENS = 5
+from . import clarification
+from .context import RunContext
+from .file_tools import FileTools, present
+from .messages import message
+from .store import Json
+from .tool_output import ToolOutput
+
+Delegate = Callable[[Json, str], Awaitable[ToolOutput]]
+
+FILE_TOOLS = ("ls", "read_file", "glob", "grep", "write_file", "str_replace")
+TODO_STATES = ("pending", "in_progress", "completed")
+_PATH: dict[str, type] = {"description": str, "path": str}
+REQUIRED: dict[str, dict[str, type]] = {
+    "ls": _PATH,
+    "read_file": _PATH,
+    "glob": _PATH | {"pattern": str},
+    "grep": _PATH | {"pattern": str},
+    "write_file": _PATH | {"content": str},
+    "str_replace": _PATH | {"old_str": str, "new_str": str},
+    "present_files": {"filepaths": list},
+    "write_todos": {"todos": list},
+    "task": {"description": str, "prompt": str, "subagent_type": str},
+}
 
 
 class Tools:
-    def __init__(self, version: Version, thread: Thread, run: Run, out: Emitter, absent: set[str]) -> None:
-        self._version = version
-        self._thread = thread
-        self._run = run
-        self._out = out
-        self._absent = absent
+    """The tools of one agent. A subagent's are those with no `delegate`."""
 
-    def use(self, call: Call, call_id: str) -> Json:
-        def result(text: str, **fields: object) -> Json:
-            made = message("tool", text, name=call.name, tool_call_id=call_id, artifact=None, status="success")
-            return {"messages": [made | fields]}
+    def __init__(self, context: RunContext, delegate: Delegate | None = None) -> None:
+        self._context = context
+        self._delegate = delegate
+        self._files = FileTools(context.version, context.thread.files)
+        self.names = list(FILE_TOOLS)
+        if delegate:
+            before = ["write_todos"] if context.request.option("is_plan_mode") else []
+            after = ["task"] if context.request.option("subagent_enabled") else []
+            self.names = [*before, *FILE_TOOLS, "present_files", "ask_clarification", *after]
 
-        sandbox: Json = {}
-        if "sandbox" not in self._thread.values:
-            sandbox["sandbox"] = {"sandbox_id": f"local:{self._thread.thread_id}"}
-        args = call.args
-        match call.name:
-            case name if name in self._absent:
-                return result(f"Error: {name} is not a valid tool in this mode.", status="error")
-            case "write_file":
-                name = args["path"].removeprefix(f"{USER_DATA}/outputs/")
-                if name != args["path"]:
-                    self._thread.outputs[name] = call.written or args["content"].encode()
-                return sandbox | result("OK")
-            case "read_file":
-                return sandbox | result(self._read(args["path"]))
+    async def use(self, call: Json, written: bytes | None = None) -> Json:
+        """Returns the `tools` node's update."""
+        output = self._refusal(call["name"], call["args"]) or await self._run(call, written)
+        status = "error" if output.is_error else "success"
+        made = message("tool", output.content, name=call["name"], tool_call_id=call["id"], artifact=None, status=status)
+        thread, state = self._context.thread, output.state
+        if call["name"] in FILE_TOOLS and not output.is_error and "sandbox" not in thread.values:
+            state = {"sandbox": {"sandbox_id": f"local:{thread.thread_id}"}}
+        return state | {"messages": [made | output.fields]}
+
+    def _refusal(self, name: str, args: Json) -> ToolOutput | None:
+        if name not in self.names:
+            return ToolOutput(f"Error: {name} is not a valid tool, try one of [{', '.join(self.names)}].", True)
+        faults = [
+            f"{argument}: {'Input has the wrong type' if argument in args else 'Field required'}"
+            for argument, kind in REQUIRED.get(name, {}).items()
+            if not isinstance(args.get(argument), kind)
+        ]
+        if name == "write_todos" and not faults and not all(map(_is_todo, args["todos"])):
+            faults = ["todos: Each needs a content and a known status"]
+        if not faults:
+            return None
+        listed = "\n".join(faults)
+        text = f"Error invoking tool {name!r} with kwargs {args} with error:\n {listed}"
+        return ToolOutput(f"{text}\n Please fix the error and try again.", is_error=True)
+
+    async def _run(self, call: Json, written: bytes | None) -> ToolOutput:
+        args = call["args"]
+        match call["name"]:
             case "present_files":
-                return {"artifacts": args["filepaths"]} | result("Successfully presented files")
+                return present(args["filepaths"])
             case "write_todos":
-                return {"todos": args["todos"]} | result(f"Updated todo list to {args['todos']}")
-            case "task":
-                text = f"Task Succeeded. Result: {self._delegate(args, call_id)}"
-                return result(text, additional_kwargs={"subagent_status": "completed"})
-            case _:
-                artifact = {"human_input": _human_input(args, call_id)} if self._version == "2.1" else None
-                return result(_readable(args, self._version), id=f"clarification:{call_id}", artifact=artifact)
-
-    def _read(self, path: str) -> str:
-        content = self._thread.uploads.get(path.removeprefix(f"{USER_DATA}/uploads/"))
-        if content is None:
-            return f"Error: File not found: {path}"
-        try:
-            return content.decode()[:MAX_READ_CHARS] or "(empty)"
-        except UnicodeDecodeError:
-            return f"Error: cannot read {path} as text"
-
-    def _delegate(self, args: Json, task_id: str) -> str:
-        text, spent = "".join(f"w{n} " for n in range(SUBAGENT_TOKENS)), usage(SUBAGENT_TOKENS)
-        task: Json = {"task_id": task_id} | ({"model_name": "scripted"} if self._version == "2.1" else {})
-        self._out.custom("task_started", **task, description=args["description"])
-        self._out.custom("task_running", **task, message=message("ai", text), message_index=1, total_messages=1)
-        self._out.custom("task_completed", **task, result=text, usage=spent)
-        self._run.count_call("subagent", spent)
-        return text
+                return ToolOutput(f"Updated todo list to {args['todos']}", state={"todos": args["todos"]})
+            case "ask_clarification":
+                return clarification.ask(args, call["id"], self._context.version)
+            case "task" if self._delegate:
+                return await self._delegate(args, call["id"])
+            case name:
+                return self._files.use(name, args, written)
 
 
-def _readable(question: Json, version: Version) -> str:
-    items = list(question.get("options", ()))
-    fields = question.get("fields", ()) if version == "2.1" else ()  # 2.0 knows nothing of forms.
-    for field in fields:
-        required = " (required)" if field.get("required") else ""
-        choices = f" — options: {' / '.join(field['options'])}" if "options" in field else ""
-        items.append(field["label"] + required + choices)
-    paragraphs = [
-        question.get("context"),
-        question["question"],
-        "\n".join(f"  {number}. {item}" for number, item in enumerate(items, 1)),
-        "Please reply with a value for each field." if fields else None,
-    ]
-    return f"{ICONS[question['clarification_type']]} " + "\n\n".join(filter(None, paragraphs))
-
-
-def _human_input(question: Json, call_id: str) -> Json:
-    request = {
-        "version": 1,
-        "kind": "human_input_request",
-        "source": "ask_clarification",
-        "request_id": f"clarification:{call_id}",
-        "tool_call_id": call_id,
-        "input_mode": "free_text",
-        **question,
-    }
-    if "options" in question:
-        request |= {"input_mode": "choice_with_other", "options": _options(question["options"], "option")}
-    if "fields" in question:
-        fields = [{"required": False, **field} for field in question["fields"]]
-        for field in fields:
-            if "options" in field:
-                field["options"] = _options(field["options"], f"{field['name']}-option")
-        request |= {"version": 2, "input_mode": "form", "fields": fields}
-    return request
-
-
-def _options(labels: list[str], prefix: str) -> list[Json]:
-    return [{"id": f"{prefix}-{n}", "label": label, "value": label} for n, label in enumerate(labels, 1)]
+def _is_todo(todo: object) -> bool:
+    return isinstance(todo, dict) and isinstance(todo.get("content"), str) and todo.get("status") in TODO_STATES

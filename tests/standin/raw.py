@@ -1,12 +1,14 @@
 """A raw HTTP client for these tests. It shares no code with the product's, so neither can hide a fault."""
 
 import json
+import ssl
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import httpx
 
 LOGIN = "/api/v1/auth/login/local"
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the usual certificates would take longer than most tests.
 
 
 @dataclass
@@ -59,8 +61,24 @@ class Stream:
         return self.updates("model")[-1]["messages"][0]
 
     @property
+    def results(self):
+        return [update["messages"][0]["content"] for update in self.updates("tools")]
+
+    @property
     def nodes(self):
         return [node for update in self.data("updates") for node in update]
+
+
+def play(*replies):
+    return "@play " + json.dumps(replies).replace("<", "\\u003c")
+
+
+def call(tool, /, **args):
+    return [tool, args]
+
+
+def file_call(tool, /, **args):
+    return call(tool, description="d", **args)
 
 
 def run_body(prompt, *, context=None, **fields):
@@ -81,7 +99,7 @@ class Client(httpx.AsyncClient):
     account = None
 
     def __init__(self, url, **options):
-        super().__init__(base_url=url, timeout=60, trust_env=False, **options)
+        super().__init__(base_url=url, timeout=60, trust_env=False, **{"verify": NO_TLS, **options})
 
     async def login(self, email, password):
         response = await self.post(LOGIN, data={"username": email, "password": password})
@@ -94,6 +112,9 @@ class Client(httpx.AsyncClient):
     async def thread(self, **metadata):
         response = await self.post("/api/threads", json={"metadata": metadata})
         return f"/api/threads/{response.raise_for_status().json()['thread_id']}"
+
+    async def messages(self, thread):
+        return (await self.json(f"{thread}/state"))["values"].get("messages", [])
 
     async def search(self, **query):
         found = (await self.post("/api/threads/search", json=query)).json()
