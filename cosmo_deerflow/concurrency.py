@@ -1,21 +1,27 @@
 """How much runs at once, for how long, and what happens to it at shutdown."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+import itertools
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from enum import IntEnum
+from typing import TypeVar
 
-from cosmo_deerflow.errors import Overloaded, ShuttingDown, TimedOut
+from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOut
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 OnWait = Callable[[asyncio.Future[bool]], Awaitable[None]]
 """Called when a caller must wait, with a future that is done when the wait is over."""
-# Time for interrupted work to tell its callers.
-FAREWELL_S = 3
+FAREWELL_S = 3  # for interrupted work to tell its callers
+MAX_WAITING_BYTES = 128 << 20
+REMEMBERED_OWNERS = 4096
 
 
-def _draining() -> Overloaded:
+def draining() -> Overloaded:
     return Overloaded("This host is shutting down, and started nothing: send the request again")
 
 
@@ -28,52 +34,68 @@ def timed_out(run_timeout_s: float | None) -> TimedOut:
 
 
 class Limiter:
-    """A first-come semaphore that refuses when its queue is full."""
+    """A semaphore that serves its owners in turn, with a queue bounded in count and in bytes.
+
+    When the queue is full, the owner with the most waiting loses its newest place to one with less.
+    """
 
     def __init__(self, size: int, max_queue: int, what: str = "runs") -> None:
         self.size = size
         self.taken = 0
+        self.waiting = 0
         self._max_queue = max_queue
         self._what = what
-        self._queue: OrderedDict[asyncio.Future[bool], None] = OrderedDict()
+        self._queues: dict[str, OrderedDict[asyncio.Future[bool], int]] = {}
+        self._bytes: Counter[str] = Counter()
+        self._served: OrderedDict[str, int] = OrderedDict()
+        self._turns = itertools.count(1)
         self._closed = False
 
-    @property
-    def waiting(self) -> int:
-        return len(self._queue)
-
-    async def acquire(self, on_wait: OnWait | None = None) -> None:
+    def try_acquire(self, owner: str = "") -> bool:
         if self._closed:
-            raise _draining()
-        if self.taken < self.size:
-            self.taken += 1
+            raise draining()
+        if self.taken >= self.size:
+            return False
+        self.overdraw()
+        self._note_turn(owner)
+        return True
+
+    def overdraw(self) -> None:
+        """Takes a slot even if none is free, for work that is under way already."""
+        self.taken += 1
+
+    async def acquire(self, on_wait: OnWait | None = None, *, owner: str = "", size: int | None = 0) -> None:
+        """`size` is the bytes that the waiter holds. None is for one that waits elsewhere, and needs no room."""
+        if self.try_acquire(owner):
             return
-        if self.waiting >= self._max_queue:
-            raise Overloaded(f"This host is full ({self._what}: {self.taken}, waiting: {self.waiting}): try later")
+        if size is not None:
+            self._make_room(owner, size)
         granted = asyncio.get_running_loop().create_future()
-        self._queue[granted] = None
+        self._queues.setdefault(owner, OrderedDict())[granted] = size or 0
+        self._bytes[owner] += size or 0
+        self.waiting += 1
         try:
             if on_wait:
                 await on_wait(granted)
             if not await granted:
-                raise _draining()
+                raise draining() if self._closed else self._full()
         except BaseException:
-            self._queue.pop(granted, None)
+            self._leave(owner, granted)
             if granted.done() and not granted.cancelled() and granted.result():
                 self.release()
             raise
 
     def release(self) -> None:
-        while self._queue:
-            granted, _ = self._queue.popitem(last=False)
-            if not granted.done():
-                granted.set_result(True)
+        while self._queues and self.taken <= self.size:
+            owner = min(self._queues, key=lambda name: self._served.get(name, 0))
+            if self._end_wait(owner, next(iter(self._queues[owner])), granted=True):
+                self._note_turn(owner)
                 return
         self.taken -= 1
 
     @asynccontextmanager
-    async def hold(self, on_wait: OnWait | None = None) -> AsyncIterator[None]:
-        await self.acquire(on_wait)
+    async def hold(self, on_wait: OnWait | None = None, *, owner: str = "", size: int = 0) -> AsyncIterator[None]:
+        await self.acquire(on_wait, owner=owner, size=size)
         try:
             yield
         finally:
@@ -85,86 +107,173 @@ class Limiter:
     def close(self) -> None:
         """Refuses those who wait, and all who come later."""
         self._closed = True
-        for granted in self._queue:
-            if not granted.done():
-                granted.set_result(False)
-        self._queue.clear()
+        for owner, queue in list(self._queues.items()):
+            for waiter in list(queue):
+                self._end_wait(owner, waiter, granted=False)
+
+    def _full(self) -> Overloaded:
+        return Overloaded(f"This host is full ({self._what}: {self.taken}, waiting: {self.waiting}): try later")
+
+    def _make_room(self, owner: str, size: int) -> None:
+        while self.waiting >= self._max_queue:
+            self._displace({name: len(queue) for name, queue in self._queues.items()}, owner, 1)
+        while self.waiting and self._bytes.total() + size > MAX_WAITING_BYTES:
+            self._displace(self._bytes, owner, size)
+
+    def _displace(self, loads: dict[str, int], owner: str, more: int) -> None:
+        heaviest = max(loads, key=loads.__getitem__, default=owner)
+        if loads.get(heaviest, 0) <= loads.get(owner, 0) + more:
+            raise self._full()
+        self._end_wait(heaviest, next(reversed(self._queues[heaviest])), granted=False)
+
+    def _end_wait(self, owner: str, waiter: asyncio.Future[bool], *, granted: bool) -> bool:
+        self._leave(owner, waiter)
+        if waiter.done():
+            return False
+        waiter.set_result(granted)
+        return True
+
+    def _leave(self, owner: str, waiter: asyncio.Future[bool]) -> None:
+        if waiter in (queue := self._queues.get(owner, OrderedDict())):
+            self._bytes[owner] -= queue.pop(waiter)
+            self.waiting -= 1
+            if not queue:
+                del self._queues[owner], self._bytes[owner]
+
+    def _note_turn(self, owner: str) -> None:
+        self._served[owner] = next(self._turns)
+        self._served.move_to_end(owner)
+        if len(self._served) > REMEMBERED_OWNERS:
+            self._served.popitem(last=False)
+
+
+class Shares:
+    """A bound with no queue, in count and in bytes. One owner may take `size`, and all together twice that."""
+
+    def __init__(self, size: int, what: str) -> None:
+        self._size = size
+        self._what = what
+        self._counts: Counter[str] = Counter()
+        self._bytes: Counter[str] = Counter()
+
+    @contextmanager
+    def hold(self, owner: str, size: int = 0) -> Iterator[None]:
+        for used, more, limit in (self._counts, 1, self._size), (self._bytes, size, MAX_WAITING_BYTES):
+            if used[owner] + more > limit or used.total() + more > 2 * limit:
+                raise Overloaded(f"This host is full ({self._what}: {self._counts.total()}): try later")
+        self._counts[owner] += 1
+        self._bytes[owner] += size
+        try:
+            yield
+        finally:
+            self._counts[owner] -= 1
+            self._bytes[owner] -= size
+            if not self._counts[owner]:
+                del self._counts[owner], self._bytes[owner]
+
+
+class Shutdown(IntEnum):
+    """The stages of a shutdown, in order."""
+
+    NONE = 0
+    BEGUN = 1
+    GRACE_OVER = 2
+    FAREWELL_OVER = 3
+
+
+class Ticket:
+    """One piece of work in flight, and the stage of a shutdown that interrupts it."""
+
+    def __init__(self, work: "InFlight", timer: asyncio.Timeout, until: Shutdown) -> None:
+        self.interrupted = False
+        self._work = work
+        self._timer = timer
+        self._until = until
+
+    def lasts_until(self, stage: Shutdown) -> None:
+        self._until = stage
+        self.check()
+
+    def check(self) -> None:
+        if self._work.stage >= self._until and not self._timer.expired():
+            self.interrupted = True
+            self._timer.reschedule(0)
 
 
 class InFlight:
     """The work in flight, which a deadline or a shutdown can interrupt."""
 
     def __init__(self) -> None:
-        self.draining = False
-        self._timers: dict[asyncio.Timeout, bool] = {}  # and whether a shutdown waits for it
-        self._interrupted: set[asyncio.Timeout] = set()
+        self.stage = Shutdown.NONE
+        self._tickets: set[Ticket] = set()
         self._idle = asyncio.Event()
 
+    @property
+    def draining(self) -> bool:
+        return self.stage > Shutdown.NONE
+
     @asynccontextmanager
-    async def limited(self, timeout_s: float | None, *, awaited: bool = True) -> AsyncIterator[None]:
+    async def limited(self, timeout_s: float | None, until: Shutdown = Shutdown.GRACE_OVER) -> AsyncIterator[Ticket]:
         """Raises TimedOut or ShuttingDown in place of the cancellation that the body saw."""
         if self.draining:
-            raise _draining()
+            raise draining()
         timer = asyncio.timeout(timeout_s)
+        ticket = Ticket(self, timer, until)
         try:
             async with timer:
-                self._timers[timer] = awaited
-                yield
+                self._tickets.add(ticket)
+                yield ticket
         except TimeoutError:
             if not timer.expired():
                 raise
-            if timer in self._interrupted:
-                raise shut_down() from None
-            raise timed_out(timeout_s) from None
+            raise (shut_down() if ticket.interrupted else timed_out(timeout_s)) from None
         finally:
-            del self._timers[timer]
-            self._interrupted.discard(timer)
-            if not self._timers:
+            self._tickets.discard(ticket)
+            if not self._tickets:
                 self._idle.set()
 
     async def drain(self, grace_s: float) -> None:
         """Refuses new work, waits for the rest, then interrupts it."""
-        self.draining = True
-        self._interrupt([timer for timer, awaited in self._timers.items() if not awaited])
-        await self._until_idle(grace_s)
-        self._interrupt(list(self._timers))
-        await self._until_idle(FAREWELL_S)
+        for stage, wait_s in (Shutdown.BEGUN, grace_s), (Shutdown.GRACE_OVER, FAREWELL_S), (Shutdown.FAREWELL_OVER, 1):
+            self.stage = max(self.stage, stage)
+            for ticket in self._tickets:
+                ticket.check()
+            if self._tickets:
+                self._idle.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._idle.wait(), wait_s)
 
     def reopen(self) -> None:
-        self.draining, self._idle = False, asyncio.Event()
-
-    def _interrupt(self, timers: list[asyncio.Timeout]) -> None:
-        for timer in timers:
-            if not timer.expired():
-                self._interrupted.add(timer)
-                timer.reschedule(0)
-
-    async def _until_idle(self, timeout_s: float) -> None:
-        if self._timers:
-            self._idle.clear()
-            waiter = asyncio.ensure_future(self._idle.wait())
-            try:
-                await asyncio.wait([waiter], timeout=timeout_s)
-            finally:
-                waiter.cancel()
+        self.stage, self._idle = Shutdown.NONE, asyncio.Event()
 
 
 class BackgroundTasks:
-    """Owns background tasks."""
+    """The owner of some tasks. One that fails is logged."""
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
+    def spawn(self, work: Coroutine[object, object, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._ended)
         return task
 
     async def close(self, grace_s: float = 0) -> None:
-        if self._tasks and grace_s:
-            await asyncio.wait(self._tasks, timeout=grace_s)
-        tasks = list(self._tasks)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                while self._tasks and grace_s:  # a task may start another as it ends
+                    await asyncio.wait(self._tasks)
+        while tasks := list(self._tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self._tasks.difference_update(tasks)
+
+    def _ended(self, task: asyncio.Task[object]) -> None:
+        self._tasks.discard(task)
+        if error := None if task.cancelled() else task.exception():
+            if isinstance(error, BridgeError):  # its hint may hold a handle
+                log.warning("%s failed: %s", task.get_name(), error.cause)
+            else:
+                log.error("%s failed", task.get_name(), exc_info=error)

@@ -71,7 +71,7 @@ class Attempt:
         outcome = "failed"
         try:
             try:
-                async with self._engine.work.limited(timeout_s, awaited=not self._detached):
+                async with self._engine.work.limited(timeout_s):
                     output = await self._in_turn(time.time() + timeout_s)
             except (asyncio.CancelledError, TimedOut) as interruption:
                 outcome = "stopped"
