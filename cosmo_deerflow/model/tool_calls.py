@@ -1,0 +1,22 @@
+"""The mark by which DeerFlow knows a call that came from DeerFlow's tools.
+
+It is in the trace id, which is all that a Neuron on a stock Axon sees, and which the bridges pass on.
+"""
+
+from collections.abc import Iterable
+
+from cosmo_deerflow.errors import Forbidden
+
+_MARK = "T00CA11S"  # in a ULID's alphabet; 40 of its random bits are left
+
+
+def marked(trace_id: str) -> str:
+    return trace_id[: -len(_MARK)] + _MARK
+
+
+def refuse_tool_call(trace_id: str, via: Iterable[str] = ()) -> None:
+    """Such a run could call the tool again without end, or wait for the slot that its own caller holds."""
+    if any(step.startswith("trc_") and step.endswith(_MARK) for step in (trace_id, *via)):
+        raise Forbidden("DeerFlow may not call itself: this tool leads back to DeerFlow").then(
+            "Do the work yourself, or give it to a subagent"
+        )
