@@ -48,7 +48,7 @@ def nats_server():
 @pytest.fixture(scope="session")
 def nats_210():
     """The path of a nats-server on which stock clients can sign, for `NatsServer(program=...)`."""
-    return recent_nats_server() or pytest.skip("needs nats-server 2.10 or later: set TEST_NATS_SERVER")
+    return recent_nats_server() or pytest.skip("needs nats-server 2.10 or later: run scripts/recent-nats-server")
 
 
 @pytest.fixture(scope="session")

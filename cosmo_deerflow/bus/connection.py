@@ -2,79 +2,51 @@
 
 import asyncio
 import logging
-import re
 import ssl
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
+import aiohttp
 from nats import errors as nats_errors
 from nats.aio.client import Client
-from synadia_ai.agents import NatsAgentError, read_context_file, resolve_nats_connection_bundle
+from nats.js import JetStreamContext
+from synadia_ai.agents import SenderSigner
 
-from cosmo_deerflow.errors import BadSetting, LoginFailed, Unreachable, one_line
+from cosmo_deerflow.bus.credentials import Credentials, credentials_for
+from cosmo_deerflow.errors import LoginFailed, Unreachable, one_line
 from cosmo_deerflow.settings.common import NatsSettings, shown
 
 log = logging.getLogger(__name__)
 
 # After a server restart, the other clients need this long to be back: nats-py retries every 2 s.
 SETTLE_S = 3
-_TLS_FIELDS = ("ca", "cert", "key")
 
 
-def _tls(ca: str | Path | None, cert: str | None = None, key: str | None = None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca and Path(ca).expanduser())
-        if cert:
-            context.load_cert_chain(Path(cert).expanduser(), key and Path(key).expanduser())
-    except OSError as error:
-        raise BadSetting("A TLS file for NATS (ca, cert or key) is not a readable PEM file") from error
-    return context
+class _Client(Client):
+    """A nats-py client whose JetStream is the one that its context names, whoever asks for it."""
 
+    def __init__(self, jetstream: Mapping[str, str]) -> None:
+        super().__init__()
+        self._jetstream_options = jetstream
 
-def _from_context(name: str, options: NatsSettings) -> dict[str, Any]:
-    fields = read_context_file(name).fields
-    if not options.nats_creds and not any(fields.get(field) for field in _TLS_FIELDS):
-        found = resolve_nats_connection_bundle(context=name).connection_options
-    else:  # the SDK refuses these contexts, so it is given their parts
-        creds = options.nats_creds or fields.get("creds") or None
-        nkey = None if creds else fields.get("nkey") or None
-        found = resolve_nats_connection_bundle(url=str(fields.get("url")), creds=creds, nkey=nkey).connection_options
-        passed = ["inbox_prefix", *([] if creds or nkey else ["token", "user", "password"])]
-        found |= {key: fields[key] for key in passed if fields.get(key)}
-        if any(fields.get(field) for field in _TLS_FIELDS):
-            found["tls"] = _tls(*(fields.get(field) or None for field in _TLS_FIELDS))
-    return found | {"tls_handshake_first": bool(fields.get("tls_first"))}
-
-
-def connect_options(options: NatsSettings) -> dict[str, Any]:
-    """What nats-py needs, with credentials apart from the URLs."""
-    url = None if options.nats_context else options.nats_url
-    try:
-        if url:
-            found = resolve_nats_connection_bundle(
-                url=url.get_secret_value(), creds=options.nats_creds
-            ).connection_options
-        else:
-            found = _from_context(options.nats_context or "current", options)
-    except (NatsAgentError, ValueError) as error:
-        if url and not (options.nats_creds and "creds" in str(error)):  # the SDK's text may quote the URL
-            raise BadSetting("nats_url: must be a URL such as nats://localhost:4222") from None
-        cause = re.sub(r"\S*@\S*", "[URL]", str(error))
-        raise BadSetting(f"No usable NATS settings: {cause}").then(
-            "Set --nats-url or --nats-context, or use --local"
-        ) from None
-    return found | ({"tls": _tls(options.nats_ca_file)} if options.nats_ca_file else {})
+    def jetstream(self, **options: object) -> JetStreamContext:
+        return super().jetstream(**{**self._jetstream_options, **options})
 
 
 class NatsConnection:
-    """`closed` is set if the server ends the connection for good, as when credentials are revoked."""
+    """A connection to NATS, made from the settings.
+
+    `closed` is set if the server ends it for good, as when credentials are revoked. Once connected, `signer`
+    is there if the login has a seed, and `inbox_prefix` if the context has one.
+    """
 
     def __init__(self, options: NatsSettings) -> None:
         self.nc = Client()
         self.closed = asyncio.Event()
         self.servers = ""
+        self.signer: SenderSigner | None = None
+        self.inbox_prefix: str | None = None
         self._settings = options
         self._connecting = asyncio.Lock()
         self._connected = False
@@ -86,12 +58,18 @@ class NatsConnection:
         """The client, connected on the first call."""
         async with self._connecting:
             if not self._connected:
-                self.nc, self._failures = Client(), []
-                await self._connect(connect_options(self._settings))
+                await self._connect(credentials_for(self._settings))
                 self._connected = True
         return self.nc
 
-    async def _connect(self, options: dict[str, Any]) -> None:
+    def jetstream(self) -> JetStreamContext:
+        """Honours a context's JetStream domain or API prefix, as `nc.jetstream()` does."""
+        return self.nc.jetstream()
+
+    async def _connect(self, credentials: Credentials) -> None:
+        options = credentials.connect
+        self.nc, self._failures = _Client(credentials.jetstream), []
+        self.signer, self.inbox_prefix = credentials.signer, options.get("inbox_prefix")
         self.servers = ", ".join(map(shown, options["servers"]))
         try:
             async with asyncio.timeout(5 + 2 * len(options["servers"])):
@@ -108,6 +86,8 @@ class NatsConnection:
                     **options,
                 )
         except (OSError, nats_errors.Error) as error:
+            with suppress(OSError, nats_errors.Error):
+                await self.nc.close()  # a WebSocket's HTTP session is open even so
             raise self._explained([*self._failures, error]) from None
         # Given to `connect`, these would make a first attempt with a wrong address block for ever.
         self.nc.options.update(max_reconnect_attempts=-1, reconnect_time_wait=1)
@@ -117,6 +97,8 @@ class NatsConnection:
             return LoginFailed(f"NATS at {self.servers} rejected the credentials: check nats_url or nats_creds")
         if any(isinstance(error, ssl.SSLError | nats_errors.SecureConnWantedError) for error in errors):
             return Unreachable(f"TLS with NATS at {self.servers} failed: check the scheme and nats_ca_file")
+        if any(isinstance(error, aiohttp.WSServerHandshakeError) for error in errors):
+            return Unreachable(f"{self.servers} is not NATS's WebSocket port: correct nats_url")
         # A server that rejects the credentials hangs up, and that can overtake its reason.
         if any(isinstance(error, ConnectionResetError | BrokenPipeError) for error in errors):
             return Unreachable(f"NATS at {self.servers} hung up, as if it rejected the credentials: check them")

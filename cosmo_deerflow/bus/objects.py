@@ -1,15 +1,19 @@
 """Uploads above the message limit, which callers leave in a NATS Object Store bucket."""
 
 import asyncio
+import base64
+import hashlib
 import io
+import json
 import logging
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import IO, cast
 
 from nats import errors as nats_errors
 from nats.aio.client import Client
 from nats.js import errors as js_errors
-from nats.js.api import ObjectStoreConfig
+from nats.js.api import ObjectInfo, ObjectStoreConfig
 from nats.js.object_store import ObjectStore
 
 from cosmo_deerflow.errors import BadInput, BadSetting, Unreachable, quoted
@@ -20,9 +24,12 @@ log = logging.getLogger(__name__)
 TTL_S = 3600
 MAX_OBJECT_BYTES = 1 << 30
 FETCH_TIMEOUT_S = 300
+CHUNK_BYTES = 128 << 10
 
 
 class Bucket:
+    """An Object Store bucket, in which callers put files and from which hosts take them."""
+
     def __init__(self, name: str, connection: Callable[[], Awaitable[Client]]) -> None:
         self.name = name
         self._connection = connection
@@ -40,21 +47,51 @@ class Bucket:
                 f"object_store: cannot open the bucket {self.name}; NATS needs JetStream (nats-server -js)"
             ) from error
 
+    async def put(self, file: IO[bytes]) -> str:
+        """Stores `file` under a random name, and returns that.
+
+        nats-py's `put` also reads the bucket. This only publishes, so callers need no right to see what others put.
+        """
+        nc = await self._connection()
+        jetstream, name, chunks = nc.jetstream(), secrets.token_hex(16), secrets.token_hex(11)
+        digest, size, count = hashlib.sha256(), 0, 0
+        try:
+            while chunk := await asyncio.to_thread(file.read, min(CHUNK_BYTES, nc.max_payload // 2)):
+                await jetstream.publish(f"$O.{self.name}.C.{chunks}", chunk)
+                digest.update(chunk)
+                size, count = size + len(chunk), count + 1
+            sha256 = f"SHA-256={base64.urlsafe_b64encode(digest.digest()).decode()}"
+            info = ObjectInfo(name, self.name, chunks, size=size, chunks=count, digest=sha256)
+            subject = f"$O.{self.name}.M.{base64.urlsafe_b64encode(name.encode()).decode()}"
+            await jetstream.publish(subject, json.dumps(info.as_dict()).encode())
+        except nats_errors.Error as error:
+            raise Unreachable(f"A file could not be put into the NATS bucket {self.name}: {error}") from None
+        return name
+
     async def fetch(self, key: str, into: IO[bytes]) -> None:
         store = await self.open()
         try:
             info = await store.get_info(key)
-            if info.is_link() or (info.size or 0) > MAX_OBJECT_BYTES:  # a link could reach any other bucket
+            if not _is_plain(info, key) or (info.size or 0) > MAX_OBJECT_BYTES:
                 raise BadInput(f"The object {quoted(key)} must be a plain object of at most 1 GiB")
             async with asyncio.timeout(FETCH_TIMEOUT_S):
                 await store.get(key, cast(io.BufferedIOBase, into))
         except (js_errors.NotFoundError, js_errors.InvalidObjectNameError) as error:
             raise BadInput(f"The bucket {self.name} has no object {quoted(key)}: upload it first") from error
+        except (js_errors.BadObjectMetaError, js_errors.DigestMismatchError) as error:
+            raise BadInput(f"The object {quoted(key)} is damaged: upload it again") from error
         except (nats_errors.Error, TimeoutError) as error:
             raise Unreachable(f"The object {quoted(key)} could not be read from NATS") from error
 
     async def delete(self, key: str) -> None:
         try:
-            await (await self.open()).delete(key)
+            store = await self.open()
+            if _is_plain(await store.get_info(key), key):
+                await store.delete(key)
         except (nats_errors.Error, BadSetting):
             log.warning("could not delete an object from the bucket %s; it stays until it expires", self.name)
+
+
+def _is_plain(info: ObjectInfo, key: str) -> bool:
+    """Callers write an object's description. A link, another name or a wildcard would reach others' objects."""
+    return not info.is_link() and info.name == key and str(info.nuid).isalnum()

@@ -1,15 +1,15 @@
 """A flag for each setting, derived from its field."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 from pydantic import SecretStr
 
-from cosmo_deerflow.settings.loading import DEFAULT_CONFIG_FILE, Settings, load_settings
+from cosmo_deerflow.settings.loading import DEFAULT_CONFIG_FILE, TABLES, Settings, load_settings
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def _help(name: str) -> str:
@@ -22,7 +22,7 @@ def setting_flags(names: Iterable[str] = Settings.model_fields) -> Callable[[F],
     """Flags stay text here, so that a value is checked the same way wherever it came from."""
 
     def decorate(command: F) -> F:
-        for name in reversed(list(dict.fromkeys(names))):
+        for name in reversed([name for name in dict.fromkeys(names) if name not in TABLES]):
             flag = "--" + name.replace("_", "-")
             if Settings.model_fields[name].annotation is bool:
                 option = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=_help(name))
@@ -35,6 +35,7 @@ def setting_flags(names: Iterable[str] = Settings.model_fields) -> Callable[[F],
     return decorate
 
 
-def settings_from(flags: dict[str, Any]) -> Settings:
+def settings_from(flags: Mapping[str, object]) -> Settings:
     given = dict(flags)
-    return load_settings(given, given.pop("config_file"))
+    config_file = given.pop("config_file")
+    return load_settings(given, None if config_file is None else str(config_file))

@@ -2,7 +2,6 @@
 
 import getpass
 import logging
-from typing import Any
 
 import click
 from pydantic import SecretStr
@@ -10,20 +9,22 @@ from pydantic import SecretStr
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.host.host import Host
-from cosmo_deerflow.host.local_nats import local_nats
+from cosmo_deerflow.host.local_nats import claimed_store, local_nats
 from cosmo_deerflow.host.process import Process, serve
 from cosmo_deerflow.settings.agent import require_owner, slug
+from cosmo_deerflow.settings.loading import state_folder
 
 log = logging.getLogger(__name__)
 
 NATS_PORT = 4222
+LOCAL_JOB_QUEUE = "DEERFLOW_JOBS"
 
 
 @click.command()
 @click.option("--synadia/--no-synadia", default=True, help="With --no-synadia, serve only the Neuron.")
-@click.option("--local", is_flag=True, help="Run a nats-server on loopback. Implies --shared-memory.")
+@click.option("--local", is_flag=True, help="Run a nats-server on loopback. Implies --shared-memory and a job queue.")
 @setting_flags()
-def start(synadia: bool, local: bool, **flags: Any) -> None:
+def start(synadia: bool, local: bool, **flags: object) -> None:
     """Serve DeerFlow as a Synadia agent and, with a namespace or a Synapse, as a Neuron."""
     settings = settings_from(flags)
     if local:
@@ -31,15 +32,17 @@ def start(synadia: bool, local: bool, **flags: Any) -> None:
             raise BadSetting("--local runs its own NATS: leave out --nats-url and --nats-context")
         settings.owner = settings.owner or slug(getpass.getuser()) or "local"
         settings.shared_memory = True
+        settings.job_queue = settings.job_queue or LOCAL_JOB_QUEUE
     if synadia:
         require_owner(settings)
 
     async def host(process: Process) -> None:
         if local:
-            url = await process.stack.enter_async_context(local_nats(NATS_PORT, jetstream=bool(settings.object_store)))
+            store = process.stack.enter_context(claimed_store(state_folder() / "nats" / settings.address))
+            url = await process.stack.enter_async_context(local_nats(NATS_PORT, store=store))
             settings.nats_url = SecretStr(url)
             settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
-            log.info("NATS is at %s", url)
+            log.info("NATS is at %s and keeps the job queue in %s", url, store)
         await Host(process).start(synadia=synadia, neuron=not synadia or bool(settings.namespace or settings.synapse))
         await process.wait()
 

@@ -5,7 +5,7 @@ import re
 from pydantic import Field, field_validator
 
 from cosmo_deerflow.errors import BadSetting
-from cosmo_deerflow.settings.common import HostSettings, Names
+from cosmo_deerflow.settings.common import USER_KEY, HostSettings, Names
 
 _UNITS = {"B": 1, "KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30}  # base 1024, as Synadia's SDKs read them
 
@@ -28,6 +28,8 @@ def size_as_text(size: int) -> str:
 
 
 class AgentSettings(HostSettings):
+    """The settings of a Synadia agent: its address, and who may call it."""
+
     agent: str = Field("df", description="The agent token in the subject.")
     owner: str | None = Field(None, description="The owner token in the subject. With --local: the OS user.")
     session: str | None = Field(
@@ -61,7 +63,7 @@ class AgentSettings(HostSettings):
     @field_validator("allowed_senders")
     @classmethod
     def _are_user_keys(cls, senders: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if senders and not all(re.fullmatch(r"U[A-Z2-7]{55}", sender) for sender in senders):
+        if senders and not all(re.fullmatch(USER_KEY, sender) for sender in senders):
             raise ValueError("must be public user NKeys: 56 characters that begin with U")
         return senders
 

@@ -2,12 +2,18 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+
+from cosmo_deerflow.errors import quoted
+
+USER_KEY = r"U[A-Z2-7]{55}"
+# Logs and metrics give these names to callers who have none.
+RESERVED_NAMES = ("signed", "unsigned", "workflow")
 
 
-def _split(value: Any) -> Any:
+def _split(value: object) -> object:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
@@ -23,6 +29,8 @@ def shown(url: str) -> str:
 
 
 class NatsSettings(BaseModel):
+    """The settings of the way to NATS."""
+
     nats_context: str | None = Field(None, description="A NATS CLI context. Default: the selected one.")
     nats_url: SecretStr | None = Field(
         None, description="NATS server, or several with commas; may hold a token or user:password."
@@ -36,14 +44,40 @@ class NamedCaller(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    key: str = Field(pattern=r"^U[A-Z2-7]{55}$")
-    deerflow_user: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    key: str
+    deerflow_user: str | None = None
     max_runs: int | None = Field(None, ge=1)
     daily_tokens: int | None = Field(None, ge=1)
     operator: bool = False
 
+    @field_validator("key")
+    @classmethod
+    def _is_user_key(cls, key: str) -> str:
+        if not re.fullmatch(USER_KEY, key.upper()):
+            seed = "; this is a seed, which only the caller may know" if key.upper().startswith("SU") else ""
+            raise ValueError(f"must be a public user NKey: 56 characters that begin with U{seed}")
+        return key.upper()
+
+    @field_validator("deerflow_user")
+    @classmethod
+    def _is_user_id(cls, user: str | None) -> str | None:
+        if user is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", user):
+            raise ValueError(
+                "must be the account's id, not its email: /api/v1/auth/me shows it to whoever is logged in"
+            )
+        return user
+
+    @field_validator("max_runs", "daily_tokens", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("must not be true or false")
+        return value
+
 
 class HostSettings(BaseModel):
+    """The settings that say how much work to take, and from whom."""
+
     callers: dict[str, NamedCaller] = Field({}, description="Named senders. With any, only listed senders may call.")
     max_runs: int = Field(256, ge=1, description="Runs at once, detached ones included.")
     max_queue: int = Field(1024, ge=0, description="Prompts that may wait for a free run.")
@@ -54,3 +88,19 @@ class HostSettings(BaseModel):
         False, description="Serve private conversations although DeerFlow's long-term memory is on."
     )
     tool_outputs: bool = Field(False, description="Show callers what tools return.")
+
+    @field_validator("callers")
+    @classmethod
+    def _are_distinct(cls, callers: dict[str, NamedCaller]) -> dict[str, NamedCaller]:
+        by_name: dict[str, str] = {}
+        by_key: dict[str, str] = {}
+        for name, caller in callers.items():
+            if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
+                raise ValueError(f"the name {quoted(name)} must be 1 to 64 letters, digits, `_`, `-`, `.` or `@`")
+            if name.casefold() in RESERVED_NAMES:
+                raise ValueError(f"the name {name} stands for callers who have none: choose another")
+            if (other := by_name.setdefault(name.casefold(), name)) != name:
+                raise ValueError(f"{other} and {name} differ only in letter case")
+            if (other := by_key.setdefault(caller.key, name)) != name:
+                raise ValueError(f"{other} and {name} have the same key")
+        return callers

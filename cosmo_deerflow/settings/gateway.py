@@ -1,12 +1,15 @@
 """The settings that say where DeerFlow is and how to log in."""
 
+import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import httpx
-from pydantic import BaseModel, Field, SecretStr, field_validator
+from pydantic import AnyHttpUrl, BaseModel, Field, SecretStr, field_validator
 
 
 class GatewaySettings(BaseModel):
+    """The settings of the way to DeerFlow's Gateway."""
+
     deerflow_url: SecretStr = Field(
         SecretStr("http://localhost:2026"), description="DeerFlow's Gateway, or the proxy in front of it."
     )
@@ -23,13 +26,14 @@ class GatewaySettings(BaseModel):
     @field_validator("deerflow_url")
     @classmethod
     def _is_http(cls, value: SecretStr) -> SecretStr:
+        url = value.get_secret_value()
         try:
-            url = httpx.URL(value.get_secret_value())
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        # An `@` after the host is a password with an unescaped `/`, `?` or `#`, misread as a path.
-        misread = "@" in f"{url.raw_path.decode()}{url.fragment}"
-        if url.scheme not in ("http", "https") or not url.host or misread or (url.port or 0) > 65535:
+            # An `@` after the host is a password with an unescaped `/`, `?` or `#`, misread as a path.
+            well_formed = url.isprintable() and re.fullmatch(r"(?i)https?://[^/?#\\]+([/?#][^@]*)?", url)
+            host = well_formed and AnyHttpUrl(url).host and urlsplit(url).hostname
+        except ValueError:
+            host = None
+        if not host:
             raise ValueError("must be an http:// or https:// URL, such as http://localhost:2026")
         return value
 
@@ -43,5 +47,5 @@ class GatewaySettings(BaseModel):
     @property
     def deerflow_origin(self) -> str:
         """The Gateway's URL without credentials or query: safe to show."""
-        url = httpx.URL(self.deerflow_url.get_secret_value())
-        return str(url.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
+        url = urlsplit(self.deerflow_url.get_secret_value())
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2].lower()}{url.path}".rstrip("/")

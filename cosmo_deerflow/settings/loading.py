@@ -3,13 +3,22 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
-from pydantic import ConfigDict, Field, SecretStr, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
-from cosmo_deerflow.errors import BadSetting, first_problem, nearest, quoted
+from cosmo_deerflow.errors import BadSetting, first_problem, nearest, one_line, quoted
 from cosmo_deerflow.settings.agent import AgentSettings
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.settings.runs import RunSettings
@@ -36,11 +45,13 @@ OTHER_ENV_NAMES = {
     "query_timeout_s": ("DEERFLOW_QUERY_TIMEOUT_S",),
     "max_payload": ("DEERFLOW_MAX_PAYLOAD",),
 }
-Layer = dict[str, tuple[Any, str]]
+Layer = dict[str, tuple[object, str]]
 """Each setting's value, and the place that gave it."""
 
 
 class Settings(RunSettings, AgentSettings, NatsSettings):
+    """Every setting."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
     synapse: SecretStr | None = Field(None, description="A cosmonapse Synapse URL. Default: the NATS above.")
@@ -65,8 +76,8 @@ class Settings(RunSettings, AgentSettings, NatsSettings):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
+    def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("must not be true or false")
         return value
 
@@ -75,7 +86,7 @@ class Settings(RunSettings, AgentSettings, NatsSettings):
     def _from_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
 
-    def redacted(self) -> dict[str, Any]:
+    def redacted(self) -> dict[str, JsonValue]:
         shown_values = {
             name: "[REDACTED]" if isinstance(getattr(self, name), SecretStr) else value
             for name, value in self.model_dump(mode="json").items()
@@ -84,11 +95,25 @@ class Settings(RunSettings, AgentSettings, NatsSettings):
         return shown_values | urls | {"deerflow_url": self.deerflow_origin}
 
 
+TABLES: dict[str, type[BaseModel]] = {
+    name: get_args(field.annotation)[1]
+    for name, field in Settings.model_fields.items()
+    if get_origin(field.annotation) is dict
+}
+"""The settings that are `[setting.NAME]` tables, and so have no flag or variable; and what one table holds."""
+
+
+def state_folder() -> Path:
+    """Where this OS user's data stays between runs."""
+    named = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (named if named.is_absolute() else Path.home() / ".local/state") / "cosmo-deerflow"
+
+
 def config_path(config_file: str | Path | None = None) -> Path:
     return Path(config_file or DEFAULT_CONFIG_FILE).expanduser()
 
 
-def load_settings(given: Mapping[str, Any] | None = None, config_file: str | Path | None = None) -> Settings:
+def load_settings(given: Mapping[str, object] | None = None, config_file: str | Path | None = None) -> Settings:
     """`given` holds flags or keyword arguments. None and blank values count as unset."""
     check_keywords(given or {})
     merged: Layer = {}
@@ -98,7 +123,7 @@ def load_settings(given: Mapping[str, Any] | None = None, config_file: str | Pat
         {name: (value, "") for name, value in (given or {}).items()},
     ]
     for layer in layers:
-        stripped = {name: (v.strip() if isinstance(v, str) else v, source) for name, (v, source) in layer.items()}
+        stripped = {name: (_stripped(value), source) for name, (value, source) in layer.items()}
         found = {name: entry for name, entry in stripped.items() if entry[0] not in (None, "")}
         if "nats_url" in found:  # a context beats a URL only from the same or a stronger source
             merged.pop("nats_context", None)
@@ -106,7 +131,7 @@ def load_settings(given: Mapping[str, Any] | None = None, config_file: str | Pat
     try:
         return Settings.model_validate({name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        _, source = merged[str(error.errors()[0]["loc"][0])]
+        _, source = merged.get(str(next(iter(error.errors()[0]["loc"]), "")), (None, ""))
         raise BadSetting(f"Bad setting {first_problem(error)}" + (f" (from {source})" if source else "")) from None
 
 
@@ -128,6 +153,8 @@ def _from_environment() -> Layer:
     for name in Settings.model_fields:
         for variable in (ENV_PREFIX + name.upper(), *OTHER_ENV_NAMES.get(name, ())):
             if os.environ.get(variable, "").strip():
+                if name in TABLES:
+                    raise BadSetting(f"{variable} cannot be used: write [{name}.NAME] tables in the config file")
                 layer[name] = os.environ[variable], variable
                 break
     return layer
@@ -148,17 +175,45 @@ def _from_file(path: Path, *, must_exist: bool) -> Layer:
         raise BadSetting(f"The config file {path} is not UTF-8: save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadSetting(f"The config file {path} is not valid TOML: {error}") from None
-    layer: Layer = {}
+    where = f"The config file {path}"
+    values = _known(table, [*Settings.model_fields, "version"], where)
+    version = values.pop("version", CONFIG_VERSION)
+    if type(version) is not int:
+        raise BadSetting(
+            f"{where} has a version that is not a whole number: write version = {CONFIG_VERSION}, unquoted"
+        )
+    if version != CONFIG_VERSION:
+        advice = "upgrade cosmo-deerflow" if version > CONFIG_VERSION else "correct it"
+        raise BadSetting(f"{where} has a version other than {CONFIG_VERSION}: {advice}")
+    tables = {name: _tables(name, values[name], where) for name in TABLES if name in values}
+    return {name: (value, str(path)) for name, value in (values | tables).items()}
+
+
+def _known(table: Mapping[str, object], known: Collection[str], where: str) -> dict[str, object]:
+    """`table` with its keys as we spell them. To ignore one could leave a misspelt `allowed_senders` open to all."""
+    values = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")
-        if name in layer:
-            raise BadSetting(f"The config file {path} sets {name} twice")
-        if name == "version":
-            if value != CONFIG_VERSION:
-                raise BadSetting(f"The config file {path} has a version other than {CONFIG_VERSION}: upgrade")
-        elif name in Settings.model_fields:
-            layer[name] = value, str(path)
-        else:  # ignoring it could leave a misspelt `allowed_senders` open to all
-            near = nearest(name, Settings.model_fields)
-            raise BadSetting(f"The config file {path} has an unknown setting {quoted(key)}{near}")
-    return layer
+        if name in values:
+            raise BadSetting(f"{where} sets {name} twice")
+        if name not in known:
+            misplaced = name in Settings.model_fields or name == "version"
+            advice = "; move it above the first table" if misplaced else nearest(name, known)
+            raise BadSetting(f"{where} has an unknown setting {quoted(key)}{advice}")
+        values[name] = value
+    return values
+
+
+def _tables(setting: str, tables: object, where: str) -> dict[str, dict[str, object]]:
+    """The `[setting.NAME]` tables, read by the same rules as the top of the file."""
+    if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
+        raise BadSetting(f"{where} must give {setting} as tables, each headed [{setting}.NAME]")
+    found = {}
+    for name, table in tables.items():
+        values = _known(table, TABLES[setting].model_fields, f"{where}, in [{setting}.{one_line(name, 64)}],")
+        found[name] = {key: _stripped(value) for key, value in values.items() if _stripped(value) != ""}
+    return found
+
+
+def _stripped(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 import pytest
 
+from cosmo_deerflow.cli.start import start
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.settings.loading import OTHER_ENV_NAMES, Settings, load_settings
 from tests.harness.processes import ROOT, cli
@@ -21,6 +22,8 @@ CHANNEL = {
     "deerflow_password": "p",
 }
 TOML = "".join(f"{key} = {value!r}\n" for key, value in CHANNEL.items())
+ANN, BOB = "U" + "A" * 55, "U" + "B" * 55
+ANNS = f"[callers.ann]\nkey = '{ANN}'\n"
 
 
 @pytest.fixture
@@ -63,6 +66,20 @@ def test_flags_beat_the_environment_which_beats_the_file(from_file, monkeypatch)
     assert (settings.nats_context, from_file(TOML, nats_url="nats://other").nats_context) == ("prod", None)
 
 
+def test_a_callers_table_reads_the_same_however_it_was_typed(from_file):
+    typed = f"\ufeff[Callers.ann]\r\n\r\nKEY = ' {ANN.lower()} '\r\nMax-Runs = '2'\r\ndeerflow_user = ''\r\n"
+    assert (
+        from_file(typed) == from_file(f"{ANNS}max_runs = 2") == Settings(callers={"ann": {"key": ANN, "max_runs": 2}})
+    )
+
+
+def test_tables_have_no_flag_and_no_variable(monkeypatch):
+    assert "--callers" not in [flag for option in start.params for flag in option.opts]
+    monkeypatch.setenv("COSMO_DEERFLOW_CALLERS", "ann")
+    with pytest.raises(BadSetting, match="tables in the config file"):
+        load_settings()
+
+
 def test_names_become_tokens_that_discovery_finds():
     assert Settings(owner="Ann Lee", session="Q3.Plan").address == "df.ann-lee.q3-plan"
 
@@ -74,6 +91,25 @@ def test_names_become_tokens_that_discovery_finds():
         ("owner = 'a'\nOwner = 'b'", "twice"),
         ("owner = acme", "line 1"),
         ("version = 2", "upgrade"),
+        ("version = '1'", "version = 1, unquoted"),
+        ("version = true", "not a whole number"),
+        ("callers = 'ann'", r"headed \[callers.NAME\]"),
+        (f"[callers]\nkey = '{ANN}'", r"headed \[callers.NAME\]"),
+        (f"[[callers.ann]]\nkey = '{ANN}'", r"headed \[callers.NAME\]"),
+        ("[callers.ann]", "callers.ann.key: Field required"),
+        ("[callers.ann]\nkey = 'SUsecret'", "this is a seed"),
+        (f"{ANNS}daily_token = 5", r"in \[callers.ann\], .* did you mean daily_tokens"),
+        (f"{ANNS}owner = 'acme'", "move it above the first table"),
+        (f"{ANNS}Key = '{BOB}'", "sets key twice"),
+        (f"{ANNS}max_runs = true", "callers.ann.max_runs"),
+        (f"{ANNS}deerflow_user = 'ann@example.com'", "id, not its email"),
+        (f"{ANNS}[callers.bob]\nkey = '{ANN.lower()}'", "ann and bob have the same key"),
+        (f"{ANNS}[callers.Ann]\nkey = '{BOB}'", "only in letter case"),
+        (f"[callers.Unsigned]\nkey = '{ANN}'", "choose another"),
+        (f"[callers.'a b']\nkey = '{ANN}'", "the name 'a b'"),
+        ("deerflow_url = 'http://999.1.1.1'", "deerflow_url"),
+        ("deerflow_url = 'http://host:70000'", "deerflow_url"),
+        ("deerflow_url = 'http://'", "deerflow_url"),
         ("owner = 'a'".encode("utf-16"), "not UTF-8"),
         ("max_runs = 0", "max_runs"),
         ("max_runs = true", "max_runs"),

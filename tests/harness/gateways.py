@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 LOGIN = ("admin@example.com", "stand-in-password")
+TOKEN = "stand-in-token"
 REAL_URLS = [url.strip() for url in os.environ.get("TEST_DEERFLOW_URLS", "").split(",") if url.strip()]
 REAL_LOGIN = (os.environ.get("TEST_DEERFLOW_USERNAME", ""), os.environ.get("TEST_DEERFLOW_PASSWORD", ""))
 REAL_TOKEN = os.environ.get("TEST_DEERFLOW_TOKEN", "")

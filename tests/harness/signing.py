@@ -13,12 +13,13 @@ from synadia_ai.agents import resolve_nats_connection_bundle
 
 from cosmo_deerflow.host.local_nats import nats_server_path
 from tests.harness.callers import calling
-from tests.harness.processes import NatsServer
+from tests.harness.processes import ROOT, NatsServer
 
 
 def recent_nats_server():
     """Before 2.10, nothing tells a client who it is, and the SDK will not sign."""
-    program = os.environ.get("TEST_NATS_SERVER") or nats_server_path()
+    unpacked = ROOT / ".nats/usr/sbin/nats-server"
+    program = os.environ.get("TEST_NATS_SERVER") or (unpacked if unpacked.exists() else nats_server_path())
     version = re.search(r"(\d+)\.(\d+)", subprocess.check_output([program, "--version"], text=True))
     return program if (int(version[1]), int(version[2])) >= (2, 10) else None
 
