@@ -16,6 +16,7 @@ from cosmonapse import Dendrite, Signal, SignalType, connect_synapse
 from nats.aio.msg import Msg
 
 from cosmo_deerflow.gateway.request import run_body
+from cosmo_deerflow.model.requests import RunOptions
 
 
 @dataclass
@@ -130,7 +131,7 @@ class Floor:
     async def ask(self, prompt: str) -> Answer:
         async with self._session.post("/api/threads", json={}, raise_for_status=True) as made:
             thread: dict[str, Any] = await made.json()
-        body = run_body(prompt, history=[], uploads=[], mode="flash", model=None, assistant="lead_agent", metadata={})
+        body = run_body(prompt, history=[], uploads=[], options=RunOptions("flash", None, "lead_agent"), metadata={})
         answer, rest = Answer(), b""
         async with self._session.post(f"/api/threads/{thread['thread_id']}/runs/stream", json=body) as stream:
             async for data in stream.content.iter_any():

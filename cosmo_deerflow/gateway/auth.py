@@ -1,16 +1,18 @@
-"""One DeerFlow login, shared by every request."""
+"""The two ways in: one login that every request shares, or the internal token on behalf of a user."""
 
 import asyncio
+import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
 
 import httpx
 
-from cosmo_deerflow.errors import LoginFailed
+from cosmo_deerflow.errors import BadSetting, LoginFailed, quoted
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
 LOCKOUT_PAUSE_S = 30
+_CSRF = secrets.token_hex(16)  # the Gateway only compares the header with the cookie, so any pair will do
 
 
 def _cookies(pairs: list[str]) -> dict[str, str]:
@@ -23,8 +25,27 @@ def wants_login(response: httpx.Response) -> bool:
     return response.status_code == 401 or (response.status_code == 403 and b"CSRF" in response.content)
 
 
+class TokenUser:
+    """A DeerFlow user, for whom the internal token speaks."""
+
+    def __init__(self, options: GatewaySettings, user_id: str) -> None:
+        if options.deerflow_token is None:
+            raise BadSetting("Acting as a DeerFlow user needs deerflow_token")
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", user_id):  # any other fails in the run
+            raise BadSetting(f"{quoted(user_id)} is not the id of a DeerFlow user: give the id, not the email")
+        self.headers = {
+            "X-DeerFlow-Internal-Token": options.deerflow_token.get_secret_value(),
+            "X-DeerFlow-Owner-User-Id": user_id,
+            "Cookie": f"csrf_token={_CSRF}",
+            "X-CSRF-Token": _CSRF,
+        }
+
+    async def renew(self, refused: dict[str, str]) -> None:
+        raise LoginFailed("DeerFlow rejected deerflow_token: it must be the Gateway's DEER_FLOW_INTERNAL_AUTH_TOKEN")
+
+
 class Login:
-    """Logs in when the Gateway asks for it, once however many requests were refused.
+    """The service's own login. It logs in when the Gateway asks, once however many requests were refused.
 
     A rejected password is never sent again: DeerFlow counts bad logins per address without decay,
     and the fifth locks out everyone behind the same proxy.
@@ -44,8 +65,7 @@ class Login:
             self._use(cookies | ({"csrf_token": csrf.get_secret_value()} if csrf else {}))
 
     def _use(self, cookies: dict[str, str]) -> None:
-        # The Gateway only compares the header with the cookie, so any pair will do.
-        csrf = cookies.setdefault("csrf_token", secrets.token_hex(16))
+        csrf = cookies.setdefault("csrf_token", _CSRF)
         self.headers = {"Cookie": "; ".join(f"{k}={v}" for k, v in cookies.items()), "X-CSRF-Token": csrf}
 
     async def renew(self, refused: dict[str, str]) -> None:

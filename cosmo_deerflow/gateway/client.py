@@ -1,20 +1,29 @@
 """The Gateway's endpoints. Paths are `/api/threads/...`, which works with and without nginx."""
 
-from collections.abc import AsyncIterator, Mapping
+import copy
+import io
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 import httpx
 import msgspec
+from pydantic import JsonValue
 
-from cosmo_deerflow.errors import BadInput, GatewayError
+from cosmo_deerflow.errors import BadInput, GatewayError, quoted
 from cosmo_deerflow.gateway import wire
 from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Http, HttpStatusError, TransportError
+from cosmo_deerflow.gateway.names import stored_name
 from cosmo_deerflow.settings.gateway import GatewaySettings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SEARCH_PAGE = 500
+# DeerFlow's nginx takes 100 MiB with the form's own bytes, whatever the Gateway allows.
+MAX_UPLOAD_REQUEST_BYTES = 99 << 20
 
 
 def _thread(thread_id: str) -> str:
@@ -25,8 +34,24 @@ def _run(thread_id: str, run_id: str) -> str:
     return f"{_thread(thread_id)}/runs/{quote(run_id, safe='')}"
 
 
+def _batches(files: Mapping[str, IO[bytes]], limits: wire.UploadLimits) -> Iterator[dict[str, IO[bytes]]]:
+    batch: dict[str, IO[bytes]] = {}
+    most = room = min(limits.max_total_size, MAX_UPLOAD_REQUEST_BYTES)
+    for name, file in files.items():
+        size = file.seek(0, io.SEEK_END)  # httpx rewinds it
+        if batch and (size > room or len(batch) >= limits.max_files):
+            yield batch
+            batch, room = {}, most
+        batch[name] = file
+        room -= size
+    if batch:
+        yield batch
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
+    """Some bytes of a file."""
+
     data: bytes
     size: int  # of the whole file
     etag: str | None
@@ -48,8 +73,16 @@ class Stream:
 
 
 class Gateway:
+    """DeerFlow's HTTP API, as the login or as one user."""
+
     def __init__(self, options: GatewaySettings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self.http = Http(options, transport)
+
+    def as_user(self, user_id: str) -> "Gateway":
+        """The same Gateway and connections, for the user whom `deerflow_token` speaks for."""
+        other = copy.copy(self)
+        other.http = self.http.as_user(user_id)
+        return other
 
     async def aclose(self) -> None:
         await self.http.aclose()
@@ -83,9 +116,27 @@ class Gateway:
         return (await self._json(wire.Models, "GET", "/api/models")).models
 
     async def memory_enabled(self) -> bool:
-        return (await self._json(wire.MemoryConfig, "GET", "/api/memory/config")).enabled
+        return (await self.memory_config()).enabled
 
-    async def create_thread(self, thread_id: str, metadata: Mapping[str, Any]) -> wire.Thread:
+    async def memory_config(self) -> wire.MemoryConfig:
+        return await self._json(wire.MemoryConfig, "GET", "/api/memory/config")
+
+    async def memory(self) -> dict[str, JsonValue]:
+        return await self._json(wire.JsonObject, "GET", "/api/memory")
+
+    async def erase_memory(self) -> None:
+        """An extraction that is already due still writes its facts afterwards."""
+        await self.http.request("DELETE", "/api/memory")
+
+    async def skills(self) -> list[wire.Skill]:
+        return (await self._json(wire.Skills, "GET", "/api/skills")).skills
+
+    async def assistants(self) -> list[str]:
+        """The lead agent, and this user's custom agents."""
+        listed = await self._json(list[wire.Assistant], "POST", "/api/assistants/search", json={"limit": 1000})
+        return [assistant.assistant_id for assistant in listed]
+
+    async def create_thread(self, thread_id: str, metadata: Mapping[str, object]) -> wire.Thread:
         """Makes the thread, or returns the one that exists with its own metadata."""
         body = {"thread_id": thread_id, "metadata": metadata}
         try:
@@ -93,8 +144,8 @@ class Gateway:
         except HttpStatusError as error:
             if error.status != 500:
                 raise
-        # On 2.0 the loser of two simultaneous requests gets 500.
-        return await self._json(wire.Thread, "POST", "/api/threads", json=body)
+        # The loser of two simultaneous requests may get 500.
+        return await self.thread(thread_id) or await self._json(wire.Thread, "POST", "/api/threads", json=body)
 
     async def thread(self, thread_id: str) -> wire.Thread | None:
         return await self._unless_missing(wire.Thread, "GET", _thread(thread_id))
@@ -103,18 +154,29 @@ class Gateway:
         """Marks the thread as in use. Unlike `thread`, this does not make the Gateway send its history."""
         return await self._unless_missing(wire.Thread, "PATCH", _thread(thread_id), json={"metadata": {}})
 
-    async def annotate(self, thread_id: str, metadata: Mapping[str, Any]) -> None:
+    async def annotate(self, thread_id: str, metadata: Mapping[str, object]) -> None:
         """Merges keys into the thread's metadata."""
         await self._unless_missing(wire.Ignored, "PATCH", _thread(thread_id), json={"metadata": metadata})
 
-    async def search(self, metadata: Mapping[str, Any], status: str | None = None) -> list[wire.ListedThread]:
-        found: list[wire.ListedThread] = []
-        while True:
-            body = {"metadata": metadata, "status": status, "limit": SEARCH_PAGE, "offset": len(found)}
-            page = await self._json(list[wire.ListedThread], "POST", "/api/threads/search", json=body)
-            found += page
-            if len(page) < SEARCH_PAGE:
-                return found
+    async def search(
+        self, metadata: Mapping[str, object], status: str | None = None, *, limit: int | None = None
+    ) -> list[wire.ListedThread]:
+        """The threads whose metadata has these values, the most recently updated first."""
+        found: dict[str, wire.ListedThread] = {}  # an update between two pages can repeat a row
+        offset = 0
+        while size := SEARCH_PAGE if limit is None else min(SEARCH_PAGE, limit - len(found)):
+            body = {"metadata": metadata, "status": status, "limit": size, "offset": offset}
+            page = await self._json(list[msgspec.Raw], "POST", "/api/threads/search", json=body)
+            for row in page:
+                try:
+                    thread = self._decoded(wire.ListedThread, row)
+                    found.setdefault(thread.thread_id, thread)
+                except GatewayError:
+                    log.warning("DeerFlow listed a thread that cannot be read, which is passed over")
+            if len(page) < size:
+                break
+            offset += size
+        return list(found.values())
 
     async def delete_thread(self, thread_id: str) -> None:
         await self._unless_missing(wire.Ignored, "DELETE", _thread(thread_id))
@@ -144,18 +206,27 @@ class Gateway:
     async def run(self, thread_id: str, run_id: str) -> wire.RunInfo | None:
         return await self._unless_missing(wire.RunInfo, "GET", _run(thread_id, run_id))
 
+    async def run_input(self, thread_id: str, run_id: str) -> JsonValue:
+        """The `input` that the run was started with, which may be large."""
+        run = await self._unless_missing(wire.RunRequest, "GET", _run(thread_id, run_id))
+        return run.kwargs.input if run else None
+
     async def run_error(self, thread_id: str, run_id: str) -> wire.ErrorEvent | None:
-        """The run's `error` event. By default DeerFlow keeps it until it restarts."""
-        path = f"{_run(thread_id, run_id)}/events?event_types=run.error"
-        for entry in await self._unless_missing(list[wire.JournalEntry], "GET", path) or []:
-            if entry.event_type == "run.error":
-                return wire.ErrorEvent(name=str(entry.metadata.get("error_type")), message=str(entry.content))
+        """The run's `error` event, if the journal still has it."""
+        for entry in await self.journal(thread_id, run_id, "run.error"):
+            return wire.ErrorEvent(name=str(entry.metadata.get("error_type")), message=str(entry.content))
         return None
+
+    async def journal(self, thread_id: str, run_id: str, event_type: str) -> list[wire.JournalEntry]:
+        """The run's recorded events of one type. By default DeerFlow keeps them until it restarts."""
+        path = f"{_run(thread_id, run_id)}/events?event_types={event_type}"
+        entries = await self._unless_missing(list[wire.JournalEntry], "GET", path) or []
+        return [entry for entry in entries if entry.event_type == event_type]
 
     async def cancel(self, thread_id: str, run_id: str) -> None:
         await self.http.request("POST", f"{_run(thread_id, run_id)}/cancel?wait=true")
 
-    async def start_run(self, thread_id: str, body: Mapping[str, Any]) -> Stream:
+    async def start_run(self, thread_id: str, body: Mapping[str, object]) -> Stream:
         """Sent once: a repeat would start a second run."""
         return await self._stream("POST", f"{_thread(thread_id)}/runs/stream", json=body)
 
@@ -173,10 +244,27 @@ class Gateway:
         return Stream(response, self.http.body(response))
 
     async def upload_names(self, thread_id: str) -> list[str]:
+        return list(await self._uploads(thread_id))
+
+    async def _uploads(self, thread_id: str) -> dict[str, wire.Upload]:
         listed = await self._unless_missing(wire.Uploads, "GET", f"{_thread(thread_id)}/uploads/list")
-        return [file.filename for file in listed.files] if listed else []
+        return {file.filename: file for file in listed.files} if listed else {}
 
     async def upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[wire.Upload]:
+        """Stores the files, in their order, by as many requests as DeerFlow's limits call for."""
+        limits = None
+        if len(files) > 1:
+            limits = await self._unless_missing(wire.UploadLimits, "GET", f"{_thread(thread_id)}/uploads/limits")
+        stored: list[wire.Upload] = []
+        for batch in _batches(files, limits or wire.UploadLimits()):
+            stored += await self._upload(thread_id, batch)
+        if any(upload.markdown_file for upload in stored):
+            listed = await self._uploads(thread_id)  # only the list gives a conversion's size
+            for upload in stored:
+                upload.converted = listed.get(upload.markdown_file or "")
+        return stored
+
+    async def _upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[wire.Upload]:
         parts = [("files", (name, file)) for name, file in files.items()]
         try:
             stored = await self._json(wire.Uploads, "POST", f"{_thread(thread_id)}/uploads", files=parts)
@@ -186,7 +274,8 @@ class Gateway:
             raise BadInput(f"DeerFlow refused the attachments (HTTP {error.status}): {error.detail}") from error
         # The Gateway drops a file whose name it dislikes, and still reports success.
         if len(stored.files) != len(files):
-            lost = sorted(set(files) - {file.filename for file in stored.files})
+            kept = {file.filename for file in stored.files}
+            lost = [name for name in files if stored_name(name) not in kept]
             raise BadInput(f"DeerFlow did not store the attachments {lost}: rename them")
         return stored.files
 
@@ -210,8 +299,13 @@ class Gateway:
             if error.status == 416:  # nothing lies at that offset; the size comes with a range that does
                 whole = await self._download(thread_id, path, 0, 1) if offset else Piece(b"", 0, None)
                 return whole and Piece(b"", whole.size, whole.etag)
-            if error.status in (400, 403, 404):  # a folder, a path outside the thread, or nothing
+            if error.status in (400, 404):  # a folder, or nothing
                 return None
+            if error.status == 403:
+                name = quoted(path.rpartition("/")[2])
+                raise GatewayError(
+                    f"DeerFlow or its proxy forbids the file {name} (HTTP 403): {error.detail}"
+                ) from error
             raise
         ranged = response.status_code == 206
         position, data = offset if ranged else 0, bytearray()

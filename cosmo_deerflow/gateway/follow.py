@@ -1,26 +1,43 @@
-"""Follows a run to its end, through cut, stalled and overrun streams."""
+"""Follows a run to its end, through cut, stalled and overrun streams, and says how it ended."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import replace
 
-from cosmo_deerflow.errors import BridgeError, RunFailed, Unreachable
+from msgspec import UNSET
+
+from cosmo_deerflow.errors import BadInput, BridgeError, ModelFailed, RunCancelled, RunFailed, Unreachable, one_line
 from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.http import HttpStatusError, TransportError
+from cosmo_deerflow.gateway.scrub import scrub
+from cosmo_deerflow.gateway.stream import cuts
 from cosmo_deerflow.gateway.stream.decoder import Decoder
 from cosmo_deerflow.gateway.stream.messages import RunMessages
+from cosmo_deerflow.gateway.stream.spending import Spending
 from cosmo_deerflow.gateway.stream.sse import FrameReader
-from cosmo_deerflow.gateway.wire import RunInfo, Values
-from cosmo_deerflow.model.events import Emit
+from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
+from cosmo_deerflow.model.events import Emit, Event
 from cosmo_deerflow.model.results import Outcome
+from cosmo_deerflow.usage import Usage
 
 PATIENCE_S = 20
 MIN_TRIES = 3
 # A finished run's buffer replays at once. When it has expired, 2.0 sends only heartbeats.
 REPLAY_TIMEOUT_S = 2
 Recall = Callable[[], Awaitable[Values | None]]
-"""This run's part of the thread's state, or None if the state holds nothing of it."""
+"""This turn's part of the thread's state, or None if the state holds nothing of it."""
+_PASSING_STATUS = re.compile(r"\b(?:code|status)\W{0,3}(?:408|429|5\d\d)\b", re.IGNORECASE)
+# The messages tell of these, and the model may have gone on to a whole answer after any of them.
+_CAPS_ON_MESSAGES = ("loop_capped", "safety_capped", "model_length_capped", "subagent_limit_capped")
+
+
+class RunOrphaned(RunFailed):
+    """The Gateway crashed in the middle of the run. Another run can go on from its checkpoint."""
+
+    recoverable = True
 
 
 class _Patience:
@@ -28,38 +45,74 @@ class _Patience:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._failures = 0
+        self.failures = 0
         self._since = 0.0
 
     def renew(self) -> None:
-        self._failures = 0
+        self.failures = 0
 
     async def wait_or_raise(self, error: BridgeError) -> None:
-        self._failures += 1
-        if self._failures == 1:
+        self.failures += 1
+        if self.failures == 1:
             self._since = time.monotonic()
             return
-        if self._failures >= MIN_TRIES and time.monotonic() - self._since > self._seconds:
+        if self.failures >= MIN_TRIES and time.monotonic() - self._since > self._seconds:
+            self.renew()
             raise Unreachable(f"The run's stream was cut short, and could not be rejoined: {error}") from error
-        await asyncio.sleep(min(0.05 * 2**self._failures, 2))
+        await asyncio.sleep(min(0.05 * 2**self.failures, 2))
 
 
 class Follower:
+    """Reads one turn: a run, and any that resume it. Events go to `emit`, each once."""
+
     def __init__(self, gateway: Gateway, thread_id: str, run_id: str, recall: Recall, emit: Emit) -> None:
         self._gateway = gateway
-        self._ids = thread_id, run_id
+        self._thread_id = thread_id
         self._recall = recall
         self._emit = emit
         self._turn = RunMessages()
-        self._decoder = Decoder(self._turn)
         self._patience = _Patience(min(gateway.http.timeout_s, PATIENCE_S))
-        self._listed_tokens = 0
+        self._point_at(run_id)
+
+    def _point_at(self, run_id: str) -> None:
+        self._ids = self._thread_id, run_id
+        self._spending = Spending(run_id)
+        self._decoder = Decoder(self._turn, self._spending)
         self._replayed = False  # the finished run's buffer has had its one chance
 
     @property
-    def tokens(self) -> int:
-        """What the run is known to have used, however it ended."""
-        return max(self._listed_tokens, self._turn.usage.total_tokens)
+    def usage(self) -> Usage:
+        """What the current run is known to have used, with its subagents, however it ended."""
+        return self._spending.total
+
+    @property
+    def lead_usage(self) -> Usage:
+        return self._spending.lead
+
+    @property
+    def seen(self) -> set[str]:
+        """The normalised URLs that this turn's tools returned or fetched. 2.1 shows subagents' too."""
+        return self._turn.seen.urls
+
+    def so_far(self) -> Outcome:
+        """The text and files that have been read."""
+        turn = self._turn
+        return Outcome(turn.answer, None, tuple(turn.files), turn.title, self.lead_usage, self.usage)
+
+    async def salvage(self) -> Outcome:
+        """As `so_far`, with what the thread's state holds of a run that was stopped or failed. It emits nothing."""
+        run = await self._run()
+        if stored := await self._recall():
+            await self._absorb(stored, run)
+        return self.so_far()
+
+    async def continue_in(self, run_id: str) -> None:
+        """After RunOrphaned, turns to the run that resumes this one."""
+        stored = await self._recall() or Values()
+        events = self._turn.rewind(stored)
+        events += self._turn.absorb(stored, guarded=cuts.may_have_looped(stored.messages))
+        self._point_at(run_id)
+        await self._tell(events)
 
     async def collect(self) -> Outcome:
         """As `follow`, for a run that may have ended long ago."""
@@ -67,16 +120,15 @@ class Follower:
         return await self.follow()
 
     async def follow(self, stream: Stream | None = None) -> Outcome:
-        """Reads `stream`, or joins the run if there is none. Raises unless the run ended well."""
+        """Reads `stream`, or joins the run if there is none. After Unreachable, another call goes on from there."""
         while True:
             try:
                 if stream:
                     opened, stream = stream, None
                     await self._read(opened)
-                run = await self._gateway.run(*self._ids)
+                run = await self._run()
                 if run is None:
                     raise RunFailed("The run was cut short: DeerFlow no longer knows it, or its thread")
-                self._listed_tokens = run.total_tokens
                 if not run.active and (self._decoder.ended or self._replayed):
                     return await self._conclude(run)
                 if self._decoder.ended:
@@ -90,9 +142,20 @@ class Follower:
                     raise
                 await self._patience.wait_or_raise(error)
 
+    async def _tell(self, events: list[Event]) -> None:
+        if events:
+            await self._emit(events)
+
+    async def _run(self) -> RunInfo | None:
+        run = await self._gateway.run(*self._ids)
+        if run:
+            self._spending.listed = run.usage
+        return run
+
     async def _rejoin(self, run: RunInfo) -> Stream:
         self._replayed = not run.active
         self._decoder.rejoined()
+        await self._tell(self._decoder.usage_update())
         timeout_s = None if run.active else REPLAY_TIMEOUT_S
         return await self._gateway.join(*self._ids, self._decoder.resume_id, timeout_s)
 
@@ -109,7 +172,9 @@ class Follower:
                     if decoder.position != before or (frames and not frames[-1][0]):  # news, or a heartbeat
                         self._patience.renew()
                     if decoder.wants_state:
-                        await self._emit(decoder.catch_up(await self._recall()))
+                        stored = await self._recall()
+                        guarded = bool(stored and cuts.may_have_looped(stored.messages))
+                        await self._tell(decoder.catch_up(stored, guarded=guarded))
                     if self._replayed and decoder.position == before and frames:
                         return
             except TransportError as error:
@@ -119,17 +184,82 @@ class Follower:
                 return
         raise TransportError("DeerFlow closed it before its end", sent=True)
 
+    async def _absorb(self, stored: Values, run: RunInfo | None) -> list[Event]:
+        guarded = await self._was_guarded(stored, run)
+        self._spending.absorb(stored.messages)
+        return self._turn.absorb(stored, guarded=guarded)
+
+    async def _was_guarded(self, stored: Values, run: RunInfo | None) -> bool:
+        """Whether the notices in stored messages are DeerFlow's, rather than quoted by the model."""
+        noticed = {m.id for m in stored.messages if m.is_lead and cuts.split_notice(m.text)[1]}
+        if not noticed or run is None:
+            return False
+        if run.stop_reason is not UNSET:
+            return run.stop_reason is not None
+        # 2.0's journal has each message as the model wrote it, before a guard withdrew its calls.
+        written = [entry.content for entry in await self._gateway.journal(*self._ids, "llm.ai.response")]
+        if originals := [m for m in written if isinstance(m, dict) and m.get("id") in noticed]:
+            return any(message.get("tool_calls") for message in originals)
+        return cuts.may_have_looped(stored.messages)
+
     async def _conclude(self, run: RunInfo) -> Outcome:
+        """Status `error` alone decides nothing: 2.0 gives it to every run after a model failure in the
+        thread, and 2.1 to a good answer that left a file unpresented."""
+        turn, decoder = self._turn, self._decoder
+        if not (decoder.whole or decoder.error or run.status in ("success", "interrupted")):
+            decoder.error = await self._gateway.run_error(*self._ids)
+        if decoder.error:
+            raise RunFailed(f"DeerFlow's run failed: {scrub(f'{decoder.error.name}: {decoder.error.message}')}")
+        if run.status == "interrupted":
+            raise RunCancelled("The run was stopped: it was cancelled in DeerFlow before it finished")
+        stored = None if decoder.whole else await self._recall()
+        if stored:
+            await self._tell(await self._absorb(stored, run))
+        if turn.last and turn.last.is_failure:
+            raise _model_failure(turn.last)
+        if await self._is_orphan(run):
+            raise RunOrphaned("DeerFlow's run was cut short before its answer: the Gateway was restarted")
+        if not (decoder.whole or stored):
+            raise RunFailed(
+                f"The run was cut short, and DeerFlow holds no answer for it (status {scrub(run.status)}): "
+                "it failed at its start, the Gateway was restarted, or a later run removed it"
+            )
+        return self._outcome(run)
+
+    async def _is_orphan(self, run: RunInfo) -> bool:
+        if run.stop_reason is not UNSET:
+            return run.stop_reason == "orphan_recovered"
+        # 2.0 only gives the status. An orphan had work left, and is not a run of the Gateway's present process.
         turn = self._turn
-        if not self._decoder.whole and not turn.error and run.status != "interrupted":
-            if run.status != "success":
-                turn.error = await self._gateway.run_error(*self._ids)
-            if not turn.error:
-                stored = await self._recall()
-                if stored is None:
-                    raise RunFailed(
-                        f"The run was cut short, and DeerFlow holds no answer for it (status {run.status}): "
-                        "it failed at its start, the Gateway was restarted, or a later run removed it"
-                    )
-                await self._emit(turn.absorb(stored))
-        return turn.outcome(run)
+        is_done = turn.looks_finished and (turn.question or not turn.has_open_todo)
+        if run.status != "error" or is_done or self._decoder.ended:
+            return False
+        try:
+            await (await self._gateway.join(*self._ids, None, None)).aclose()
+        except HttpStatusError as error:
+            return error.status == 409
+        return False
+
+    def _outcome(self, run: RunInfo) -> Outcome:
+        turn = self._turn
+        ended_well = run.status == "success" or (run.status != "timeout" and turn.looks_finished)
+        if turn.transcript.previewing or not ended_well:
+            raise RunFailed(
+                f"DeerFlow's run was cut short before its answer (status {scrub(run.stop_reason or run.status)}): "
+                "the Gateway may have been restarted, or the run rolled back",
+                recoverable=True,
+            )
+        if turn.last and cuts.is_skill_refusal(turn.last):
+            raise BadInput(f"DeerFlow did not run the prompt: {one_line(turn.last.text, 200)}")
+        cause, reason = turn.incomplete, run.stop_reason or ""
+        if not cause and reason.endswith("_capped") and reason not in _CAPS_ON_MESSAGES:
+            cause = f"DeerFlow stopped the run at one of its own limits ({scrub(reason)})"
+        return replace(self.so_far(), question=None if cause else turn.question, incomplete=cause)
+
+
+def _model_failure(message: Message) -> ModelFailed:
+    notes = message.additional_kwargs
+    reason, detail = notes.get("error_reason"), notes.get("error_detail")
+    cause = str(detail or f"{reason}. {message.text}")
+    passing = reason in ("transient", "busy", "circuit_open") or bool(_PASSING_STATUS.search(cause))
+    return ModelFailed(f"DeerFlow's model failed: {scrub(cause)}", recoverable=passing and reason != "quota")

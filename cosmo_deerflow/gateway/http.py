@@ -1,6 +1,7 @@
 """Requests to the Gateway: the login, safe retries, and HTTP failures as our errors."""
 
 import asyncio
+import copy
 import time
 from base64 import b64encode
 from collections.abc import AsyncIterator
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from cosmo_deerflow.errors import GatewayError, LoginFailed, Unreachable
-from cosmo_deerflow.gateway.auth import Login, wants_login
+from cosmo_deerflow.gateway.auth import Login, TokenUser, wants_login
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.transport import AiohttpTransport
 from cosmo_deerflow.settings.gateway import GatewaySettings
@@ -75,12 +76,23 @@ class Http:
         url = httpx.URL(options.deerflow_url.get_secret_value())
         self.origin = options.deerflow_origin
         self.timeout_s = options.deerflow_timeout_s
-        self.reachable: bool | None = None
+        self._options = options
+        self._root = self
+        self._reachable: bool | None = None
         self._transport = transport or AiohttpTransport(url, options.deerflow_ca_file)
         self._headers = {"Accept-Encoding": "identity"}
         if url.userinfo:  # for a proxy that wants a login of its own
             self._headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
-        self._login = Login(options, self._post_login)
+        self._login: Login | TokenUser = Login(options, self._post_login)
+
+    @property
+    def reachable(self) -> bool | None:
+        return self._root._reachable
+
+    def as_user(self, user_id: str) -> "Http":
+        other = copy.copy(self)
+        other._login = TokenUser(self._options, user_id)
+        return other
 
     async def aclose(self) -> None:
         """Drops the connections. A later request opens new ones."""
@@ -153,9 +165,9 @@ class Http:
                 finally:
                     await response.aclose()
         except httpx.RequestError as error:
-            self.reachable = False
+            self._root._reachable = False
             raise self._no_answer(error) from error
-        self.reachable = response.status_code not in PROXY_FAILURES
+        self._root._reachable = response.status_code not in PROXY_FAILURES
         if not self.reachable:
             raise TransportError(
                 f"DeerFlow's Gateway at {self.origin} is unreachable: HTTP {response.status_code} from it or its proxy",

@@ -1,51 +1,55 @@
-"""The request that starts a run."""
+"""The requests that start a run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from cosmo_deerflow.gateway.wire import Upload
-from cosmo_deerflow.model.requests import Mode
+from pydantic import JsonValue
 
-# DeerFlow's default of 100 steps ends a run after about ten tool rounds. 2.1 allows no more than this.
+from cosmo_deerflow.gateway.wire import Checkpoint, JsonObject, Upload
+from cosmo_deerflow.model.requests import ChatMessage, RunOptions
+
+# DeerFlow's default of 100 steps ends a run after about ten tool rounds. By default 2.1 allows no more than this.
 RECURSION_LIMIT = 1000
 _EFFORT = {"thinking": "low", "pro": "medium", "ultra": "high"}
-
-
-def _earlier(role: str, text: str) -> dict[str, Any]:
-    if role == "assistant":
-        return {"type": "ai", "content": text}
-    # 2.0 moves a new thread's first human message to the end, where the model would answer it in place
-    # of the prompt. It passes over messages with this name.
-    return {"type": "human", "name": "summary", "content": text}
+# 2.0 moves a new thread's first human message to the end, where the model would answer it in place
+# of the prompt. It passes over messages with this name.
+_STAYS_PUT = "summary"
 
 
 def run_body(
     prompt: str,
     *,
-    history: Sequence[tuple[str, str]],
+    history: Sequence[ChatMessage],
     uploads: Sequence[Upload],
-    mode: Mode,
-    model: str | None,
-    assistant: str,
-    metadata: Mapping[str, Any],
-) -> dict[str, Any]:
-    message: dict[str, Any] = {"type": "human", "content": prompt}
+    options: RunOptions,
+    metadata: Mapping[str, object],
+    checkpoint: Checkpoint | None = None,
+) -> dict[str, object]:
+    """A run on `prompt`. `checkpoint` is where the thread stands, if it has had a run."""
+    message: JsonObject = {"type": "human", "content": prompt}
     if uploads:  # without this, 2.1 does not tell the model about them
-        files = [{"filename": u.filename, "size": u.size, "path": u.virtual_path} for u in uploads]
-        message["additional_kwargs"] = {"files": files}
+        files = (file for upload in uploads for file in (upload, upload.converted) if file)
+        message["additional_kwargs"] = {
+            "files": [{"filename": file.filename, "size": file.size, "path": file.virtual_path} for file in files]
+        }
+    return resume_body({"messages": [*_pinned(checkpoint), *map(_earlier, history), message]}, options, metadata)
+
+
+def resume_body(input: JsonValue, options: RunOptions, metadata: Mapping[str, object]) -> dict[str, object]:
+    """A run on another run's `input`. With None it goes on from the thread's checkpoint."""
+    mode = options.mode
     # The Gateway reads these flags, not the mode's name.
-    context: dict[str, Any] = {
+    context: JsonObject = {
         "thinking_enabled": mode != "flash",
         "is_plan_mode": mode in ("pro", "ultra"),
         "subagent_enabled": mode == "ultra",
     }
     if mode in _EFFORT:
         context["reasoning_effort"] = _EFFORT[mode]
-    if model:
-        context["model_name"] = model
+    if options.model:
+        context["model_name"] = options.model
     return {
-        "assistant_id": assistant,
-        "input": {"messages": [*(_earlier(*entry) for entry in history), message]},
+        "assistant_id": options.assistant,
+        "input": input,
         "config": {"recursion_limit": RECURSION_LIMIT},
         "context": context,
         "metadata": metadata,
@@ -53,3 +57,18 @@ def run_body(
         "on_disconnect": "continue",
         "multitask_strategy": "reject",
     }
+
+
+def _earlier(said: ChatMessage) -> JsonObject:
+    if said.role == "assistant":
+        return {"type": "ai", "content": said.text}
+    return {"type": "human", "name": _STAYS_PUT, "content": said.text}
+
+
+def _pinned(checkpoint: Checkpoint | None) -> list[JsonObject]:
+    """Replacements, by id, for the prompts of runs that were stopped while the thread was still new."""
+    return [
+        {"type": "human", "id": m.id, "name": _STAYS_PUT, "content": m.text, "additional_kwargs": m.additional_kwargs}
+        for m in (checkpoint.values.unbegun if checkpoint else [])
+        if m.type == "human" and m.id and m.name != _STAYS_PUT
+    ]

@@ -4,68 +4,93 @@ msgspec passes over such fields without building them, and they are most of ever
 """
 
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec import UNSET, Struct, UnsetType, field
 
 from cosmo_deerflow.usage import Usage
 
-Content = str | list[str | dict[str, Any]] | None
+if TYPE_CHECKING:
+    from pydantic import JsonValue
+
+    Json = JsonValue
+else:
+    Json = object  # msgspec cannot follow a recursive alias, and fills `object` with plain JSON values
+
+JsonObject = dict[str, Json]
+Content = str | list[str | JsonObject] | None
+DEFAULT_DEBOUNCE_S = 30
 
 
 def split_content(content: Content) -> tuple[str, str]:
     """The text and the reasoning in a message's content."""
     if not isinstance(content, list):
         return content or "", ""
-    text, reasoning = [], []
+    text: list[str] = []
+    reasoning: list[str] = []
     for block in content:
         if isinstance(block, str):
             text.append(block)
-        elif block.get("type") == "text":
-            text.append(str(block.get("text") or ""))
+        elif block.get("type") in ("text", "output_text"):
+            (reasoning if block.get("thought") else text).append(str(block.get("text") or ""))
         elif isinstance(thought := block.get("thinking") or block.get("reasoning"), str):
             reasoning.append(thought)
+        elif isinstance(summary := block.get("summary"), list):  # the Responses API
+            reasoning += (str(part.get("text") or "") for part in summary if isinstance(part, dict))
     return "".join(text), "".join(reasoning)
 
 
-class Ignored(msgspec.Struct):
+class Ignored(Struct):
     """Any object."""
 
 
-class Notes(msgspec.Struct):
-    hide_from_ui: Any = None
-    deerflow_error_fallback: Any = None
-    reasoning_content: Any = None
+class TokenNotes(Struct):
+    """What a token's `additional_kwargs` may say of it."""
+
+    hide_from_ui: Json = None
+    deerflow_error_fallback: Json = None
+    reasoning_content: Json = None
 
 
-class Token(msgspec.Struct):
+class Token(Struct):
+    """A piece of a message that is being written."""
+
     type: str
     content: Content = None
     id: str | None = None
-    additional_kwargs: Notes | None = None
+    additional_kwargs: TokenNotes | None = None
 
 
-class TokenSource(msgspec.Struct):
+class TokenSource(Struct):
+    """The graph node that wrote a token."""
+
     langgraph_node: str | None = None
 
 
-class Call(msgspec.Struct, kw_only=True):
+class Call(Struct, kw_only=True):
+    """A model's call of a tool."""
+
     id: str | None = None
     name: str
-    args: dict[str, Any] = {}
+    args: JsonObject = {}
 
 
-class Message(msgspec.Struct, kw_only=True):
+class Message(Struct, kw_only=True):
+    """A whole message of a thread."""
+
     type: str
     id: str | None = None
     name: str | None = None
     content: Content = None
-    additional_kwargs: dict[str, Any] = {}
+    additional_kwargs: JsonObject = {}
+    response_metadata: JsonObject = {}
     tool_calls: list[Call] = []
+    invalid_tool_calls: list[Ignored] = []
     usage_metadata: Usage | None = None
     tool_call_id: str | None = None
     status: str | None = None
-    artifact: Any = None
+    artifact: Json = None
 
     @property
     def text(self) -> str:
@@ -84,54 +109,107 @@ class Message(msgspec.Struct, kw_only=True):
         """A failed model call gives no `error` event, only a message with this mark."""
         return bool(self.additional_kwargs.get("deerflow_error_fallback"))
 
+    @property
+    def is_tool_error(self) -> bool:
+        """DeerFlow's own tools report most failures as text, with status `success`."""
+        return self.status == "error" or self.text.startswith("Error:")
 
-class Values(msgspec.Struct, kw_only=True):
+
+class Values(Struct, kw_only=True):
     """A thread's state, or one node's update to it."""
 
     messages: list[Message] = []
     title: str | None = None
-    todos: list[dict[str, Any]] | None = None
+    todos: list[JsonObject] | None = None
     artifacts: list[str] | None = None
 
 
-class State(msgspec.Struct, kw_only=True):
+class State(Struct, kw_only=True):
+    """A thread at one checkpoint."""
+
     values: Values
 
 
-class MessageId(msgspec.Struct, kw_only=True):
+class TaskEvent(Struct, kw_only=True):
+    """A `custom` event about a subagent. `usage` is all that it has spent, and 2.0 gives it only at the end."""
+
+    task_id: str = ""
+    description: str | None = None
+    message: Message | None = None
+    usage: Usage | None = None
+
+
+class MessageMarks(Struct, kw_only=True):
+    """What marks a message as DeerFlow's own."""
+
+    dynamic_context_reminder: Json = None
+
+
+class MessageHead(Struct, kw_only=True):
+    """A message without its text."""
+
     id: str | None = None
+    additional_kwargs: MessageMarks = field(default_factory=MessageMarks)
 
 
-class Outline(msgspec.Struct, kw_only=True):
+class Outline(Struct, kw_only=True):
+    """A state's values, with the messages left unparsed."""
+
     messages: list[msgspec.Raw] = []
     artifacts: list[str] | None = None
 
     @property
     def last_message_id(self) -> str | None:
-        return msgspec.json.decode(self.messages[-1], type=MessageId).id if self.messages else None
+        return msgspec.json.decode(self.messages[-1], type=MessageHead).id if self.messages else None
+
+    @property
+    def unbegun(self) -> list[Message]:
+        """The messages of a thread whose runs were all stopped before DeerFlow gave it the date."""
+        heads = (msgspec.json.decode(raw, type=MessageHead) for raw in self.messages)
+        if any(head.additional_kwargs.dynamic_context_reminder for head in heads):
+            return []
+        messages = [msgspec.json.decode(raw, type=Message) for raw in self.messages]
+        return [] if any(message.response_metadata for message in messages) else messages
 
 
-class Checkpoint(msgspec.Struct, kw_only=True):
+class Checkpoint(Struct, kw_only=True):
     """A thread's state without its text."""
 
     checkpoint_id: str | None = None
     values: Outline
 
 
-class Thread(msgspec.Struct, kw_only=True):
+class Thread(Struct, kw_only=True):
+    """A thread, without its messages."""
+
     thread_id: str
-    metadata: dict[str, Any] = {}
+    metadata: JsonObject = {}
+
+
+class Titled(Struct, kw_only=True):
+    """All that a search gives of a thread's state."""
+
+    title: str | None = None
 
 
 class ListedThread(Thread, kw_only=True):
+    """A thread as a search gives it."""
+
     updated_at: datetime
+    values: Titled | None = None
+
+    @property
+    def title(self) -> str | None:
+        return self.values.title if self.values else None
 
 
-class RunInfo(msgspec.Struct, kw_only=True):
+class RunInfo(Struct, kw_only=True):
+    """A run's status and cost. While it runs, the tokens are up to 5 s old and lack running subagents'."""
+
     run_id: str = ""
     status: str
-    metadata: dict[str, Any] = {}
-    stop_reason: str | None = None
+    metadata: JsonObject = {}
+    stop_reason: str | UnsetType | None = UNSET  # 2.0 has no such field
     total_input_tokens: int = 0
     total_output_tokens: int = 0
     total_tokens: int = 0
@@ -140,35 +218,115 @@ class RunInfo(msgspec.Struct, kw_only=True):
     def active(self) -> bool:
         return self.status in ("pending", "running")
 
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.total_input_tokens, self.total_output_tokens, self.total_tokens)
 
-class ErrorEvent(msgspec.Struct, kw_only=True):
+    @property
+    def is_background(self) -> bool:
+        """DeerFlow started it by itself, to tell the model of a background task."""
+        return "mcp_task_notification" in self.metadata
+
+
+class RunArguments(Struct, kw_only=True):
+    """What a run was started with."""
+
+    input: Json = None
+
+
+class RunRequest(Struct, kw_only=True):
+    """A run, read for its request alone."""
+
+    kwargs: RunArguments = field(default_factory=RunArguments)
+
+
+class ErrorEvent(Struct, kw_only=True):
+    """The exception that ended a run."""
+
     name: str = "error"
     message: str = ""
 
 
-class JournalEntry(msgspec.Struct, kw_only=True):
+class JournalEntry(Struct, kw_only=True):
+    """One of the events that DeerFlow records of a run."""
+
     event_type: str
-    content: Any = None
-    metadata: dict[str, Any] = {}
+    content: Json = None
+    metadata: JsonObject = {}
 
 
-class Upload(msgspec.Struct, kw_only=True):
+class Upload(Struct, kw_only=True):
+    """A file in a thread's uploads, with the Markdown that DeerFlow `converted` it to."""
+
     filename: str
     size: int = 0
     virtual_path: str = ""
+    markdown_file: str | None = None
+    converted: "Upload | None" = None
 
 
-class Uploads(msgspec.Struct, kw_only=True):
+class Uploads(Struct, kw_only=True):
+    """The reply to an upload, or a thread's list of them."""
+
     files: list[Upload] = []
 
 
-class Model(msgspec.Struct, kw_only=True):
+class UploadLimits(Struct, kw_only=True):
+    """What one upload request may hold. The defaults are DeerFlow's."""
+
+    max_files: int = 10
+    max_total_size: int = 100 << 20
+
+
+class Model(Struct, kw_only=True):
+    """A model that runs may use."""
+
     name: str
 
 
-class Models(msgspec.Struct, kw_only=True):
+class Models(Struct, kw_only=True):
+    """The configured models."""
+
     models: list[Model]
 
 
-class MemoryConfig(msgspec.Struct, kw_only=True):
+class Skill(Struct, kw_only=True):
+    """A skill, which a prompt that starts `/name` activates."""
+
+    name: str
+    description: str = ""
+    enabled: bool = True
+
+
+class Skills(Struct, kw_only=True):
+    """The installed skills."""
+
+    skills: list[Skill]
+
+
+class Assistant(Struct, kw_only=True):
+    """The lead agent, or a user's custom agent."""
+
+    assistant_id: str
+
+
+class MemoryBackend(Struct, kw_only=True):
+    """The settings of 2.1's memory back end."""
+
+    debounce_seconds: float | None = None
+
+
+class MemoryConfig(Struct, kw_only=True):
+    """How DeerFlow's long-term memory is set up. Only 2.1 has a `mode`."""
+
     enabled: bool
+    injection_enabled: bool = True
+    mode: str | None = None
+    debounce_seconds: float | None = None
+    backend_config: MemoryBackend = field(default_factory=MemoryBackend)
+
+    @property
+    def debounce_s(self) -> float:
+        """How long after a turn its facts are extracted."""
+        given = (self.debounce_seconds, self.backend_config.debounce_seconds, DEFAULT_DEBOUNCE_S)
+        return next(seconds for seconds in given if seconds is not None)

@@ -16,6 +16,7 @@ from cosmo_deerflow.gateway.request import run_body
 from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import Event, Queued, RunStarted
+from cosmo_deerflow.model.requests import ChatMessage
 from cosmo_deerflow.runs import asks, records
 from cosmo_deerflow.runs.conversations import Conversations, Place
 from cosmo_deerflow.runs.engine import Engine, RunReport
@@ -95,7 +96,7 @@ class Attempt:
         finally:
             if self._launch and self._launch.run_id:
                 ids = self._job.trace_id, self._launch.thread_id, self._launch.run_id
-                tokens = self._follower.tokens if self._follower else 0
+                tokens = self._follower.usage.total_tokens if self._follower else 0
                 self._engine.report(RunReport(*ids, time.monotonic() - began, tokens, outcome))
 
     async def _in_turn(self, deadline: float) -> Output:
@@ -160,11 +161,9 @@ class Attempt:
             await self._await_idle(place)  # another replica may have taken an answer while the files went up
         body = run_body(
             self._prompt,
-            history=[] if previous else self._request.earlier(),
+            history=[] if previous else [ChatMessage(*said) for said in self._request.earlier()],
             uploads=uploads,
-            mode=self._choice.mode,
-            model=self._choice.model,
-            assistant=self._choice.assistant,
+            options=self._choice,  # type: ignore[arg-type]
             metadata={records.MAIN: record.model_dump()},
         )
         self._launch = Launch(self._gateway, place.thread_id, partial(_has_tag, tag))

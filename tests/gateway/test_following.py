@@ -29,7 +29,8 @@ RUN = [
 def test_whatever_frames_are_lost_the_text_and_files_are_exact(lost, one_read):
     reads = [*frames(*RUN, lost=lost), END]
     events, outcome = asyncio.run(follow([[b"".join(reads)] if one_read else reads], state=state_of(*MESSAGES)))
-    assert (text_of(events), outcome.answer, outcome.files) == ("One two \n\nha ha \n\nThe end.", "The end.", (PATH,))
+    assert text_of(events) == outcome.answer == "One two \n\nha ha \n\nThe end."
+    assert outcome.files == (PATH,)
     assert Retry() not in events
 
 
@@ -100,12 +101,12 @@ def test_a_frame_past_the_limit_is_refused():
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("<think>a</think>b<think>c</think>d", "bd"),
+        ("<think>a</think>b<think>c</think>d", "b<think>c</think>d"),
         ("1 < 2 <thin", "1 < 2 <thin"),
-        ("<think>cut off", ""),
+        ("<think>never closed", "<think>never closed"),
         ("Use <think> to begin", "Use <think> to begin"),
         ("Write `<think>x</think>` so", "Write `<think>x</think>` so"),
-        ("```\n<think>x</think>\n```<think>y</think>", "```\n<think>x</think>\n```"),
+        ("\n<mm:think>x</mm:think>\n\nSo", "So"),
     ],
 )
 def test_only_reasoning_is_taken_out_of_the_text(text, shown):
@@ -115,8 +116,8 @@ def test_only_reasoning_is_taken_out_of_the_text(text, shown):
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "<th", "ink>", "</", "`", "``", "a", " "])))
 def test_inline_reasoning_splits_the_same_token_by_token(tokens):
     splitter = ThinkSplitter()
-    by_character = "".join(splitter.feed(character)[0] for character in "".join(tokens)) + splitter.finish()
-    assert by_character == visible("".join(tokens))
+    by_character = "".join(splitter.feed(character)[0] for character in "".join(tokens))
+    assert visible("".join(tokens)).startswith(by_character)
 
 
 @pytest.mark.parametrize(

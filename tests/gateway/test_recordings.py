@@ -29,11 +29,9 @@ async def replay(path, split=lambda data: [data]):
 @recordings
 async def test_a_recording_gives_its_expected_result(path):
     expect, events, result = await replay(path)
-    # The labels join the model's tokens. We also set messages apart, and send DeerFlow's notices.
+    # The labels join the model's tokens. We also set messages apart.
     spoken = "".join(e.delta.removeprefix(MESSAGE_SEPARATOR) if i else e.delta for i, e in enumerate(_texts(events)))
-    assert spoken.startswith(expect["streamed_text"])
-    notice = spoken.removeprefix(expect["streamed_text"])
-    assert (expect["final_text"] or "").endswith(notice)
+    assert spoken == expect["streamed_text"]
 
     seen = {
         "tools": [event.name for event in events if isinstance(event, ToolResult)],
@@ -48,7 +46,10 @@ async def test_a_recording_gives_its_expected_result(path):
             assert expect["error"] in result.message and expect.get("error_name", "") in result.message
             assert "/srv/" not in result.message
         case "answer":
-            assert (result.answer, result.question) == (expect["final_text"], None)
+            if label := expect.get("incomplete"):  # the label's text may end in DeerFlow's notice
+                assert label in result.incomplete and result.answer == expect["final_text"].partition("\n\n")[0]
+            else:
+                assert (result.answer, result.question, result.incomplete) == (expect["final_text"], None, None)
             assert text_of(events).endswith(result.answer)
             seen |= {"artifacts": list(result.files), "usage": asdict(result.usage)}
         case _:

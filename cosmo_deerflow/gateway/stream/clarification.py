@@ -4,33 +4,61 @@
 them, so both are read leniently: a malformed form must still reach the user as a question.
 """
 
+import ast
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
-from cosmo_deerflow.gateway.wire import Call, Message
+from cosmo_deerflow.gateway.wire import Call, JsonObject, Message
 from cosmo_deerflow.model.questions import FieldType, FormField, Question
 
 TOOL = "ask_clarification"
+_FIELD_TYPES: dict[str, FieldType] = {kind: kind for kind in get_args(FieldType)}
+_LABEL_KEYS = ("label", "title", "text", "name", "option", "value", "description")
+MAX_NESTING = 8
 
 
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str):  # some models send a list as a JSON string
-        with suppress(ValueError):
-            value = json.loads(value)
-    return value if isinstance(value, list) else [value] if value else []
+def _parsed(value: object) -> object:
+    """Models send lists as JSON strings, and 2.1 passes on an option that is an object as Python's text for it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
 
 
-def _options(value: Any) -> tuple[str, ...]:
-    labels = (o.get("value") or o.get("label") or o if isinstance(o, dict) else o for o in _as_list(value))
-    return tuple(dict.fromkeys(text for label in labels if (text := str(label).strip())))
+def _labels(value: object, depth: int = 0) -> Iterator[str]:
+    parsed = _parsed(value)
+    if depth > MAX_NESTING or parsed is None:
+        return
+    if isinstance(parsed, dict):
+        label = next((parsed[key] for key in _LABEL_KEYS if parsed.get(key)), None)
+        yield from _labels(label or list(parsed.values()), depth + 1)  # a wrapper, such as {"item": [...]}
+    elif isinstance(parsed, list) and (parsed is value or not depth):
+        for item in parsed:
+            yield from _labels(item, depth + 1)
+    else:
+        yield str(value).strip()
 
 
-def _field(raw: dict[str, Any]) -> FormField:
+def _options(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, _labels(value))))
+
+
+def _fields(value: object) -> list[FormField]:
+    listed = _parsed(value)
+    if isinstance(listed, dict):
+        listed = [listed] if "name" in listed else next(iter(listed.values()), None)
+    raws = listed if isinstance(listed, list) else [listed]
+    return [_field(raw) for raw in raws if isinstance(raw, dict) and raw.get("name")]
+
+
+def _field(raw: JsonObject) -> FormField:
     options = _options(raw.get("options"))
-    kind: Any = raw.get("type")
-    if kind not in get_args(FieldType) or (kind.endswith("select") and not options):
+    kind = _FIELD_TYPES.get(str(raw.get("type")), "text")
+    if kind.endswith("select") and not options:
         kind = "text"
     required = str(raw.get("required")).lower() == "true"
     label = str(raw.get("label") or raw["name"])
@@ -43,11 +71,11 @@ def _question(call: Call, result: Message) -> Question | None:
     text = str(args.get("question") or "")
     if args is not tidied and text not in result.text:
         return None  # DeerFlow declined to ask, and told the model so
-    fields = [_field(raw) for raw in _as_list(args.get("fields")) if isinstance(raw, dict) and raw.get("name")]
+    fields = _fields(args.get("fields"))
     return Question(
         question=text or result.text,
         context=str(args.get("context") or ""),
-        options=() if fields else _options(args.get("options")),
+        options=() if fields else _options(call.args.get("options") or args.get("options")),
         fields=tuple({field.name: field for field in fields}.values()),
         clarification_type=str(args.get("clarification_type") or "missing_info"),
     )

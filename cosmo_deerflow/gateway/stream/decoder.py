@@ -6,64 +6,95 @@ messages, and the text waits for the thread's state.
 """
 
 import logging
-from typing import Any
+from enum import Enum, auto
 
 import msgspec
 
 from cosmo_deerflow.gateway.stream.messages import RunMessages
+from cosmo_deerflow.gateway.stream.spending import Spending
 from cosmo_deerflow.gateway.stream.sse import Frame
-from cosmo_deerflow.gateway.wire import ErrorEvent, Message, Token, TokenSource, Values, split_content
-from cosmo_deerflow.model.events import Event, Plan, Reasoning, Subagent
+from cosmo_deerflow.gateway.wire import ErrorEvent, Json, Message, TaskEvent, Token, TokenSource, Values, split_content
+from cosmo_deerflow.model.events import Event, Plan, Reasoning, Subagent, UsageUpdate
+from cosmo_deerflow.usage import Usage
 
 log = logging.getLogger(__name__)
+
+
+class _Custom(msgspec.Struct):
+    """A `custom` event, read for its type alone."""
+
+    type: Json = None
+
 
 _read_token = msgspec.json.Decoder(tuple[Token, TokenSource]).decode
 # Left unparsed until the node is known: `before_*` nodes replay the whole history.
 _read_updates = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_update = msgspec.json.Decoder(Values | None).decode
-_read_object = msgspec.json.Decoder(dict[str, Any]).decode
+_read_custom = msgspec.json.Decoder(_Custom).decode
+_read_task = msgspec.json.Decoder(TaskEvent).decode
 _SUBAGENT_STATES = {f"task_{s}": s for s in ("started", "completed", "failed", "cancelled", "timed_out")}
 
 
+class Sync(Enum):
+    """How the events so far stand to what the run has written."""
+
+    LIVE = auto()
+    TOKENS_LOST = auto()  # a loss began in the message that is streaming; LIVE again if that is the next to be whole
+    MESSAGES_LOST = auto()  # the next whole message is one that the state must reach
+    AWAITING_STATE = auto()  # there is such a message, and nothing was lost since
+
+
 class Decoder:
-    def __init__(self, turn: RunMessages) -> None:
-        self.turn = turn
+    """Reads the frames of one run into its turn's messages."""
+
+    def __init__(self, turn: RunMessages, spending: Spending) -> None:
         self.ended = False
+        self.error: ErrorEvent | None = None
         self.position: tuple[int, int] | None = None  # of the last frame; an id is `<ms>-<seq>`
         self.resume_id: str | None = None  # for Last-Event-ID
-        self._replaying = False
+        self._turn = turn
+        self._spending = spending
+        self._sync = Sync.LIVE
+        self._awaited_id: str | None = None  # the message that ends the present state of `_sync`
+        self._doubts = 0  # losses that may have held results or files, which only the final state can rule out
+        self._replayed_to: tuple[int, int] | None = None  # after a rejoin, frames up to here are repeats
         self._frames_on_connection = 0
-        self._blind = False
-        self._lost_in: str | None = None  # the message that was streaming when the loss began
-        self._holed = False  # whole messages, results or files may have been lost
-        self._awaited: Message | None = None  # the state must reach this far to fill the hole
-        self._lost_since_awaited = False
         self._streaming_id: str | None = None
         self._tokens: list[str] = []  # of one read, joined into one event
+        self._thoughts: list[str] = []
         self._subagents: dict[str, str] = {}
+        self._reported = Usage()
         self._events: list[Event] = []
 
     @property
     def whole(self) -> bool:
         """The stream alone has told the whole run."""
-        return self.ended and not (self._blind or self._holed)
+        return self.ended and self._sync is Sync.LIVE and not self._doubts
 
     @property
     def wants_state(self) -> bool:
-        return self._awaited is not None and not self.ended
+        return self._sync is Sync.AWAITING_STATE and not self.ended
 
     def rejoined(self) -> None:
-        self._replaying, self._frames_on_connection = self.position is not None, 0
+        self._replayed_to, self._frames_on_connection = self.position, 0
 
-    def catch_up(self, stored: Values | None) -> list[Event]:
+    def catch_up(self, stored: Values | None, *, guarded: bool) -> list[Event]:
         """Fills the hole from the state. If that lags behind the stream, the next message tries again."""
-        awaited, self._awaited = self._awaited, None
-        if not (stored and awaited and any(message.id == awaited.id for message in stored.messages)):
+        if not (stored and any(message.id == self._awaited_id for message in stored.messages)):
+            self._sync = Sync.MESSAGES_LOST
             return []
-        # Frames of the next message may have gone by since, and then previews resume after that one.
-        self._blind = self._streaming_id is not None or self._lost_since_awaited
-        self._lost_in = None if self._lost_since_awaited else self._streaming_id
-        return self.turn.absorb(stored)
+        # Tokens of the next message may have gone by since, and then previews resume after that one.
+        self._sync, self._awaited_id = Sync.TOKENS_LOST if self._streaming_id else Sync.LIVE, self._streaming_id
+        self._spending.absorb(stored.messages)
+        return [*self.usage_update(), *self._turn.absorb(stored, guarded=guarded)]
+
+    def usage_update(self) -> list[Event]:
+        """The run's total, if it has grown since it was last told."""
+        total = self._spending.total
+        if total.total_tokens <= self._reported.total_tokens:
+            return []
+        self._reported = total
+        return [UsageUpdate(total)]
 
     def feed(self, frames: list[Frame]) -> list[Event]:
         for event, data, event_id in frames:
@@ -78,7 +109,7 @@ class Decoder:
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 log.warning("DeerFlow sent a %r event that cannot be read", event.decode(errors="replace"))
                 self._lose()
-                self._holed |= event != b"messages"
+                self._doubts += event != b"messages"
             self._frames_on_connection += 1
         self._flush_tokens()
         events, self._events = self._events, []
@@ -90,19 +121,20 @@ class Decoder:
         if not (ms.isdigit() and seq.isdigit()):
             return True
         position, last = (int(ms), int(seq)), self.position
-        if self._replaying and last and position <= last:
+        if self._replayed_to and position <= self._replayed_to:
             return False
         # On 2.0 a jump in the sequence is the only sign of a loss.
         if position[1] > last[1] + 1 if last else event != b"metadata":
             self._lose()
-        self._replaying, self.position, self.resume_id = False, position, event_id.decode()
+        self._replayed_to, self.position, self.resume_id = None, position, event_id.decode()
         return True
 
     def _lose(self) -> None:
         self._flush_tokens()
-        self._lost_since_awaited = True
-        if not self._blind:
-            self._blind, self._lost_in = True, self._streaming_id
+        if self._sync is Sync.LIVE and self._streaming_id:
+            self._sync, self._awaited_id = Sync.TOKENS_LOST, self._streaming_id
+        elif self._sync is not Sync.TOKENS_LOST:
+            self._sync = Sync.MESSAGES_LOST
 
     def _token(self, data: bytes) -> None:
         token, source = _read_token(data)
@@ -112,24 +144,28 @@ class Decoder:
         if notes and (notes.hide_from_ui or notes.deerflow_error_fallback):
             return
         if message_id != self._streaming_id:
-            if self.turn.has(message_id):
+            if self._turn.has(message_id):
                 return
             self._flush_tokens()
             self._streaming_id = message_id
-        if self._blind:
+        if self._sync is not Sync.LIVE:
             return
         text, reasoning = split_content(token.content)
         if notes and isinstance(notes.reasoning_content, str):
-            reasoning += notes.reasoning_content
+            reasoning = reasoning or notes.reasoning_content
         if reasoning:
-            self._flush_tokens()
-            self._events.append(Reasoning(reasoning))
-        if text:
+            if self._tokens:
+                self._flush_tokens()
+            self._thoughts.append(reasoning)
+        if text and token.type != "ai":  # a message in one piece may be DeerFlow's own, and its update is next
             self._tokens.append(text)
 
     def _flush_tokens(self) -> None:
+        if self._thoughts:
+            self._events.append(Reasoning("".join(self._thoughts)))
+            self._thoughts = []
         if self._tokens:
-            self._events += self.turn.transcript.preview(self._streaming_id, "".join(self._tokens))
+            self._events += self._turn.transcript.preview(self._streaming_id, "".join(self._tokens))
             self._tokens = []
 
     def _other(self, event: bytes, data: bytes) -> None:
@@ -139,49 +175,56 @@ class Decoder:
                     if (node in ("model", "tools") or node.endswith(".after_model")) and (update := _read_update(raw)):
                         self._update(node, update)
             case b"custom" if data.lstrip().startswith(b"{"):
-                self._custom(_read_object(data))
+                self._custom(str(_read_custom(data).type), data)
             case b"error":
-                self.turn.error = ErrorEvent(message=data.decode(errors="replace").strip())  # if it has no shape
-                self.turn.error = msgspec.json.decode(data, type=ErrorEvent)
+                self.error = ErrorEvent(message=data.decode(errors="replace").strip())  # if it has no shape
+                self.error = msgspec.json.decode(data, type=ErrorEvent)
             case b"gap":
                 self._lose()
                 self.resume_id = None  # that id has left the buffer: take whatever is still there
             case b"end":
                 self.ended = True
                 # Once the buffer has expired, 2.1 answers a rejoin with `end` alone.
-                self._holed |= self._frames_on_connection == 0
+                self._doubts += self._frames_on_connection == 0
 
     def _update(self, node: str, update: Values) -> None:
-        self.turn.title = update.title or self.turn.title
+        turn = self._turn
+        turn.title = update.title or turn.title
         for message in update.messages:
             if node == "model":
                 self._whole_message(message)
             elif node == "tools":
-                self._events += self.turn.add_result(message) if message.type == "tool" else []
-            elif not self._blind:
-                self._events += self.turn.rewrite(message)
+                self._events += turn.add_result(message) if message.type == "tool" else []
+            elif self._sync is Sync.LIVE:
+                self._events += turn.rewrite(message)
         if node == "tools":
-            self.turn.present(update.artifacts or [])
+            turn.present(update.artifacts or [])
             if update.todos is not None:
+                turn.todos = update.todos
                 self._events.append(Plan(update.todos))
 
     def _whole_message(self, message: Message) -> None:
         if not message.is_lead:
             return
-        only_its_tokens = message.id is not None and message.id == self._lost_in
         self._streaming_id = None
-        if self._blind and not only_its_tokens:
-            self._holed, self._lost_in = True, None
-            self._awaited, self._lost_since_awaited = message, False
+        self._spending.add_call(message)
+        self._events += self.usage_update()
+        if self._sync is Sync.LIVE or (self._sync is Sync.TOKENS_LOST and message.id == self._awaited_id):
+            self._sync = Sync.LIVE
+            self._events += self._turn.add(message)
         else:
-            self._blind = False
-            self._events += self.turn.add(message)
+            self._sync, self._awaited_id = Sync.AWAITING_STATE, message.id
+            self._doubts += 1
 
-    def _custom(self, data: dict[str, Any]) -> None:
-        kind = str(data.get("type"))
-        if kind == "llm_retry" and self.turn.transcript.previewing and not self._blind:
-            self._events += self.turn.transcript.abandon()
-        elif state := _SUBAGENT_STATES.get(kind):
-            task_id = str(data.get("task_id"))
-            description = self._subagents.setdefault(task_id, str(data.get("description") or ""))
-            self._events.append(Subagent(task_id, state, description))
+    def _custom(self, kind: str, data: bytes) -> None:
+        if kind == "llm_retry" and self._turn.transcript.previewing and self._sync is Sync.LIVE:
+            self._events += self._turn.transcript.abandon()
+        elif kind == "task_running" or kind in _SUBAGENT_STATES:
+            task = _read_task(data)
+            self._spending.add_task(task)
+            self._events += self.usage_update()
+            if task.message:
+                self._turn.seen.add(task.message)
+            if state := _SUBAGENT_STATES.get(kind):
+                description = self._subagents.setdefault(task.task_id, task.description or "")
+                self._events.append(Subagent(task.task_id, state, description))

@@ -1,74 +1,103 @@
-"""One run's messages, from its stream or from the thread's state, and what they add up to. No I/O."""
+"""A turn's messages, from a run's stream or from the thread's state, and what they add up to. No I/O."""
 
 import posixpath
-import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from cosmo_deerflow.errors import ModelFailed, RunCancelled, RunFailed
-from cosmo_deerflow.gateway.scrub import scrub
-from cosmo_deerflow.gateway.stream import clarification
+from cosmo_deerflow.gateway.stream import clarification, cuts
+from cosmo_deerflow.gateway.stream.seen import SeenUrls
 from cosmo_deerflow.gateway.stream.think import visible
 from cosmo_deerflow.gateway.stream.transcript import Transcript
-from cosmo_deerflow.gateway.wire import ErrorEvent, Message, RunInfo, Values
-from cosmo_deerflow.model.events import Event, ToolCall, ToolResult
-from cosmo_deerflow.model.results import Outcome
-from cosmo_deerflow.usage import Usage
+from cosmo_deerflow.gateway.wire import JsonObject, Message, Values
+from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event, ToolCall, ToolResult
+from cosmo_deerflow.model.questions import Question
 
 OUTPUTS = "/mnt/user-data/outputs/"
-_PASSING_STATUS = re.compile(r"\b(?:code|status)\W{0,3}(?:408|429|5\d\d)\b", re.IGNORECASE)
+BROWSER_FRAMES = "/.browser-frames/"
+BOOKKEEPING = frozenset({"write_todos", "present_files"})
 
 
-def _model_failure(message: Message) -> ModelFailed:
-    notes = message.additional_kwargs
-    reason, detail = notes.get("error_reason"), notes.get("error_detail")
-    cause = str(detail or f"{reason}. {message.text}")
-    passing = reason in ("transient", "busy", "circuit_open") or bool(_PASSING_STATUS.search(cause))
-    return ModelFailed(f"DeerFlow's model failed: {scrub(cause)}", recoverable=passing and reason != "quota")
+class Calls(Enum):
+    """What kind of tools a message called."""
+
+    NONE = auto()
+    BOOKKEEPING = auto()
+    WORKING = auto()
+
+
+@dataclass(slots=True)
+class Said:
+    """What is kept of one of the lead agent's messages."""
+
+    id: str | None
+    text: str  # the model's own, without a think block or a notice of DeerFlow's
+    calls: Calls
+    cut: str | None  # why the provider did not let it finish
+    guard: str | None  # why DeerFlow withdrew its calls
+
+    @classmethod
+    def of(cls, message: Message, text: str, guard: str | None) -> "Said":
+        names = {call.name for call in message.tool_calls}
+        if guard or message.invalid_tool_calls or names - BOOKKEEPING:
+            calls = Calls.WORKING
+        else:
+            calls = Calls.BOOKKEEPING if names else Calls.NONE
+        is_deerflows = message.is_failure or cuts.is_skill_refusal(message)
+        return cls(message.id, "" if is_deerflows else visible(text), calls, cuts.provider_cut(message), guard)
 
 
 class RunMessages:
-    """Messages may arrive twice, from the stream and from the state; each counts once."""
+    """The messages between a prompt and its answer. One may come from both stream and state, and counts once."""
 
     def __init__(self) -> None:
         self.transcript = Transcript()
+        self.seen = SeenUrls()
         self.title: str | None = None
-        self.error: ErrorEvent | None = None
-        self._usage: dict[str | None, Usage] = {}  # by message id, for every message seen
-        self._last: Message | None = None
+        self.todos: list[JsonObject] = []
+        self.last: Message | None = None  # of the lead agent
+        self.files: dict[str, None] = {}
+        self._said: list[Said] = []
+        self._ids: set[str | None] = set()
         self._results: set[str | None] = set()
         self._questions: dict[str | None, Message] = {}
-        self._files: dict[str, None] = {}
-
-    @property
-    def usage(self) -> Usage:
-        return sum(self._usage.values(), Usage())
 
     def has(self, message_id: str | None) -> bool:
-        return message_id is not None and message_id in self._usage
+        return message_id is not None and message_id in self._ids
 
-    def add(self, message: Message) -> list[Event]:
-        """A whole message of the lead agent."""
+    def add(self, message: Message, *, guarded: bool = False) -> list[Event]:
+        """A whole message of the lead agent. If it is `guarded`, a notice at its end is DeerFlow's."""
         if self.has(message.id):
             return []
-        self._usage[message.id] = message.usage_metadata or Usage()
-        self._last = message
+        guarded = guarded or "safety_termination" in message.additional_kwargs
+        said = Said.of(message, *(cuts.split_notice(message.text) if guarded else (message.text, None)))
+        self._ids.add(message.id)
+        self._said.append(said)
+        self.last = message
+        self.seen.add(message)
         if message.is_failure:
             return []
         calls = [ToolCall(call.id or "", call.name, call.args) for call in message.tool_calls]
-        return [*self.transcript.settle(visible(message.text)), *calls]
+        return [*self.transcript.settle(said.text), *calls]
 
     def rewrite(self, message: Message) -> list[Event]:
         """DeerFlow replaced or removed a message. Only the latest can still change the answer."""
-        if self._last is None or message.id != self._last.id:
+        before = self.last
+        if before is None or message.id != before.id:
             return []
         if not message.is_lead:
-            self._last = None
-            return self.transcript.abandon()
-        unchanged = message.content == self._last.content
-        self._last = message
-        if unchanged or message.is_failure or self.transcript.previewing:
+            return self._drop_last()
+        text, guard = message.text, self._said[-1].guard
+        withdrawn = len(message.tool_calls) < len(before.tool_calls)
+        if text == before.text and not (withdrawn or message.is_failure):
             return []
-        return self.transcript.rewrite(visible(message.text))
+        if withdrawn or "safety_termination" in message.additional_kwargs:
+            guard = cuts.split_notice(text)[1] or (None if message.tool_calls else cuts.OTHER_GUARD)
+            text = before.text if text.startswith(before.text) else text
+        self.last, self._said[-1] = message, Said.of(message, text, guard)
+        if message.is_failure or self.transcript.previewing:
+            return []
+        return self.transcript.rewrite(self._said[-1].text)
 
     def add_result(self, message: Message) -> list[Event]:
         if message.name == clarification.TOOL:
@@ -76,65 +105,88 @@ class RunMessages:
         if message.tool_call_id in self._results:
             return []
         self._results.add(message.tool_call_id)
-        return [ToolResult(message.tool_call_id or "", message.name or "", _failed(message), message.text)]
+        self.seen.add(message)
+        return [ToolResult(message.tool_call_id or "", message.name or "", message.is_tool_error, message.text)]
 
     def present(self, paths: Iterable[object]) -> None:
         normal = (posixpath.normpath(path) for path in paths if isinstance(path, str))
-        self._files |= dict.fromkeys(path for path in normal if path.startswith(OUTPUTS))
+        self.files |= dict.fromkeys(p for p in normal if p.startswith(OUTPUTS) and BROWSER_FRAMES not in p)
 
-    def absorb(self, stored: Values) -> list[Event]:
-        """Takes this run's part of the thread's state."""
+    def absorb(self, stored: Values, *, guarded: bool) -> list[Event]:
+        """Takes this turn's part of the thread's state. `guarded` says that one of DeerFlow's guards acted in it."""
         events: list[Event] = []
         presenting: dict[str | None, object] = {}
         for message in stored.messages:
             if message.is_lead:
-                events += self.rewrite(message) if self.has(message.id) else self.add(message)
-                presenting |= {c.id: c.args.get("filepaths") for c in message.tool_calls if c.name == "present_files"}
+                events += self.rewrite(message) if self.has(message.id) else self.add(message, guarded=guarded)
+                for call in message.tool_calls:
+                    if call.name == "present_files":
+                        presenting[call.id] = call.args.get("filepaths")
+                    elif isinstance(todos := call.args.get("todos"), list) and call.name == "write_todos":
+                        self.todos = [todo for todo in todos if isinstance(todo, dict)]
             elif message.type == "tool":
                 events += self.add_result(message)
-                if isinstance(paths := presenting.get(message.tool_call_id), list) and not _failed(message):
+                if isinstance(paths := presenting.get(message.tool_call_id), list) and not message.is_tool_error:
                     self.present(paths)
         self.present(stored.artifacts or [])
-        self.title = stored.title or self.title
+        self.title, self.todos = stored.title or self.title, stored.todos or self.todos
         return events
 
-    def outcome(self, run: RunInfo) -> Outcome:
-        """How the finished run ended. Raises unless that was with a whole answer or a question.
+    def rewind(self, stored: Values) -> list[Event]:
+        """Abandons what the stream showed and a crash kept from the state: the model will write it again."""
+        if self.transcript.previewing:
+            return self.transcript.abandon()
+        is_lost = self.last is not None and all(message.id != self.last.id for message in stored.messages)
+        return self._drop_last() if is_lost else []
 
-        Status `error` alone decides nothing: 2.0 gives it to every run after a model failure in the
-        thread, and 2.1 to a good answer that left a file unpresented.
-        """
-        last = self._last
-        if self.error:
-            raise RunFailed(f"DeerFlow's run failed: {scrub(f'{self.error.name}: {self.error.message}')}")
-        if run.status == "interrupted":
-            raise RunCancelled("The run was stopped: it was cancelled in DeerFlow before it finished")
-        if last and last.is_failure:
-            raise _model_failure(last)
-        question = clarification.open_question(last, self._questions) if last else None
-        finished = run.status == "success" or (
-            run.status != "timeout"
-            and run.stop_reason != "orphan_recovered"
-            and (question or not (last and last.tool_calls))
-        )
-        if last is None or self.transcript.previewing or not finished:
-            raise RunFailed(
-                f"DeerFlow's run was cut short before its answer (status {scrub(run.stop_reason or run.status)}): "
-                "the Gateway may have been restarted, or the run rolled back",
-                recoverable=True,
-            )
-        usage = self.usage
-        total = Usage(run.total_input_tokens, run.total_output_tokens, run.total_tokens)
-        return Outcome(
-            answer=visible(last.text),
-            question=question,
-            files=tuple(self._files),
-            title=self.title,
-            usage=usage,
-            total_usage=total if total.total_tokens >= usage.total_tokens else usage,
-        )
+    def _drop_last(self) -> list[Event]:
+        self.last = None
+        self._said.pop()
+        return self.transcript.abandon()
 
+    @property
+    def question(self) -> Question | None:
+        return clarification.open_question(self.last, self._questions) if self.last else None
 
-def _failed(result: Message) -> bool:
-    """DeerFlow's own tools report most failures as text, with status `success`."""
-    return result.status == "error" or result.text.startswith("Error:")
+    @property
+    def looks_finished(self) -> bool:
+        """Whether the lead agent had nothing left to do after its last message."""
+        if self.last is None or self.transcript.previewing:
+            return False
+        return self.question is not None or not self.last.tool_calls
+
+    @property
+    def has_open_todo(self) -> bool:
+        """In plan mode DeerFlow sends a model that answers with one open back to work."""
+        return any(todo.get("status") != "completed" for todo in self.todos)
+
+    def _answer(self) -> tuple[list[Said], list[Said]]:
+        """The messages that called no tool before the last working tool's result, and all that came after it."""
+        start = max((at + 1 for at, said in enumerate(self._said[:-1]) if said.calls is Calls.WORKING), default=0)
+        return [said for said in self._said[:start] if said.calls is Calls.NONE], self._said[start:]
+
+    @property
+    def answer(self) -> str:
+        """What the model said to the caller, as far as it got."""
+        earlier, closing = self._answer()
+        texts = [*(said.text for said in (*earlier, *closing)), self.transcript.previewed]
+        return MESSAGE_SEPARATOR.join(text for text in texts if text.strip())
+
+    @property
+    def incomplete(self) -> str | None:
+        """Why the messages of a run that has ended are neither a whole answer nor a question."""
+        if self.last is None:
+            return cuts.NO_ANSWER
+        earlier, closing = self._answer()
+        if cause := closing[-1].cut or (None if self.last.tool_calls else closing[-1].guard):
+            return cause
+        if self.question:
+            return None
+        if cuts.lost_its_call(self.last):
+            return cuts.BROKEN_CALL
+        if any(call.name != clarification.TOOL and call.name not in BOOKKEEPING for call in self.last.tool_calls):
+            return cuts.OPEN_CALL
+        if not any(said.text.strip() for said in closing):
+            return cuts.NO_ANSWER
+        # In plan mode a sign-off can follow a report that was cut.
+        return next((s.cut for s in (*earlier, *closing) if s.cut and s.text and s.calls is Calls.NONE), None)

@@ -1,67 +1,60 @@
-"""Separates inline `<think>` reasoning from the text round it, wherever the tokens split a tag."""
+"""Separates the think block that opens a message from its text, wherever the tokens split a tag."""
 
-import re
+from enum import Enum, auto
 
-OPEN, CLOSE = "<think>", "</think>"
-_BACKTICKS = re.compile(r"`+")
+TAGS = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "mm:think")}
+
+
+class _Part(Enum):
+    """Where in its message a splitter is."""
+
+    START = auto()
+    THOUGHT = auto()
+    GAP = auto()  # the white space between the block and the text
+    TEXT = auto()
 
 
 class ThinkSplitter:
-    """Reads one message. A tag inside Markdown code is text: the answer is quoting it."""
+    """Reads one message token by token. What it holds back when the message ends, `visible` decides."""
 
     def __init__(self) -> None:
+        self._part = _Part.START
+        self._indent: list[str] = []
         self._held = ""  # may be the start of a tag
-        self._thinking = False
-        self._thought: list[str] = []
-        self._spoke = False
-        self._in_code = False
-        self._after_backtick = False
+        self._close = ""
 
     def feed(self, data: str) -> tuple[str, str]:
-        """The text and the reasoning that are now certain."""
-        data, self._held = self._held + data, ""
-        text: list[str] = []
-        reasoning: list[str] = []
-        position = 0
-        while position < len(data):
-            tag = CLOSE if self._thinking else OPEN
-            end = found = data.find(tag, position)
-            if found < 0:
-                end = data.rfind("<", max(position, len(data) - len(tag)))
-                if end < 0 or not tag.startswith(data[end:]):
-                    end = len(data)
-            part = data[position:end]
-            if self._thinking:
-                reasoning.append(part)
-                self._thought.append(part)
+        """The text that is now certain, and the reasoning."""
+        if self._part is _Part.TEXT:
+            return data, ""
+        data, self._held, reasoning = self._held + data, "", ""
+        if self._part is _Part.START:
+            start = data.lstrip()
+            self._indent.append(data[: len(data) - len(start)])
+            if tag := next((tag for tag in TAGS if start.startswith(tag)), None):
+                self._part, self._close, data = _Part.THOUGHT, TAGS[tag], start[len(tag) :]
+            elif any(tag.startswith(start) for tag in TAGS):
+                self._held = start
+                return "", ""
             else:
-                text.append(self._said(part))
-            if found < 0:
-                self._held = data[end:]
-                break
-            if self._in_code:
-                text.append(self._said(tag))
-            else:
-                self._thinking, self._thought = not self._thinking, []
-            position = found + len(tag)
-        return "".join(text), "".join(reasoning)
-
-    def finish(self) -> str:
-        """The text still held. An unclosed tag opens reasoning only at the message's start."""
-        if not self._thinking:
-            return self._held
-        return "".join([OPEN, *self._thought, self._held]) if self._spoke else ""
-
-    def _said(self, part: str) -> str:
-        if part:
-            if "`" in part:
-                runs = len(_BACKTICKS.findall(part)) - (self._after_backtick and part[0] == "`")
-                self._in_code ^= runs % 2 == 1
-            self._after_backtick = part[-1] == "`"
-            self._spoke = self._spoke or not part.isspace()
-        return part
+                self._part = _Part.TEXT
+                return "".join([*self._indent, start]), ""
+        if self._part is _Part.THOUGHT:
+            reasoning, closed, data = data.partition(self._close)
+            if not closed:
+                at = reasoning.rfind("<", -len(self._close))
+                if at >= 0 and self._close.startswith(reasoning[at:]):
+                    reasoning, self._held = reasoning[:at], reasoning[at:]
+                return "", reasoning
+        text = data.lstrip()
+        self._part = _Part.TEXT if text else _Part.GAP
+        return text, reasoning
 
 
 def visible(text: str) -> str:
-    splitter = ThinkSplitter()
-    return splitter.feed(text)[0] + splitter.finish()
+    """A whole message without the closed think block that opens it. Anywhere else the tags are text."""
+    start = text.lstrip()
+    for tag, close in TAGS.items():
+        if start.startswith(tag) and (end := start.find(close)) >= 0:
+            return start[end + len(close) :].lstrip()
+    return text

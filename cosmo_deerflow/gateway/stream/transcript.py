@@ -17,6 +17,11 @@ class Transcript:
     def previewing(self) -> bool:
         return self._splitter is not None
 
+    @property
+    def previewed(self) -> str:
+        """The text of the message that is not yet whole."""
+        return "".join(self._sent) if self.previewing else ""
+
     def preview(self, message_id: str | None, tokens: str) -> list[Event]:
         events: list[Event] = []
         if self._splitter is None or message_id != self._preview_id:
