@@ -79,7 +79,16 @@ class RunKeywords(GatewayKeywords, HostKeywords, total=False):
     token_budget: int | None
 
 
-class SettingKeywords(RunKeywords, AgentKeywords, NatsKeywords, total=False):
+class ToolKeywords(TypedDict, total=False):
+    """The keywords of the MCP server."""
+
+    tools: Mapping[str, Mapping[str, object]] | None
+    tools_port: int | None
+    tools_host: str | None
+    tools_token: str | None
+
+
+class SettingKeywords(ToolKeywords, RunKeywords, AgentKeywords, NatsKeywords, total=False):
     """Every setting but `neuron_id`, which most constructors take as a parameter of their own."""
 
     synapse: str | None

@@ -22,6 +22,7 @@ from cosmo_deerflow.errors import BadSetting, first_problem, nearest, one_line, 
 from cosmo_deerflow.settings.agent import AgentSettings
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.settings.tools import ToolServerSettings
 
 DEFAULT_CONFIG_FILE = Path("~/.config/synadia/deerflow-channel/config.toml")
 CONFIG_VERSION = 1
@@ -49,7 +50,7 @@ Layer = dict[str, tuple[object, str]]
 """Each setting's value, and the place that gave it."""
 
 
-class Settings(RunSettings, AgentSettings, NatsSettings):
+class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     """Every setting."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)

@@ -95,7 +95,8 @@ class StandInProcess(Child):
 class NatsServer:
     """Can be stopped and started again on its port. `config` is the text of a config file."""
 
-    def __init__(self, *args, config=None, program=None):
+    def __init__(self, *args, config=None, program=None, env=None):
+        self._env = env
         self._program = program or nats_server_path()
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
@@ -108,7 +109,7 @@ class NatsServer:
         self.start()
 
     def start(self):
-        self.child = Child(self._program, "-a", "127.0.0.1", "-p", self.port, *self._args)
+        self.child = Child(self._program, "-a", "127.0.0.1", "-p", self.port, *self._args, env=self._env)
         self.child.wait_for("Server is ready")
 
     def stop(self):
