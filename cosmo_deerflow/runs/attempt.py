@@ -15,7 +15,7 @@ from cosmo_deerflow.gateway.launch import Launch, busy
 from cosmo_deerflow.gateway.request import run_body
 from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.model import questions
-from cosmo_deerflow.model.events import Event, Queued, RunStarted, UsageUpdate
+from cosmo_deerflow.model.events import Event, Queued, RunStarted
 from cosmo_deerflow.model.requests import ChatMessage
 from cosmo_deerflow.runs import asks, records
 from cosmo_deerflow.runs.conversations import Conversations, Place
@@ -230,7 +230,6 @@ class Attempt:
 
     async def _emit(self, events: Sequence[Event]) -> None:
         if not self._detached:
-            events = [event for event in events if not isinstance(event, UsageUpdate)]  # no signal carries it yet
             await self._job.emit(shown(events, self._request, self._engine.options))
 
     async def _say_queued(self, _: object = None) -> None:

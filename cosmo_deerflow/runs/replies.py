@@ -6,7 +6,7 @@ from typing import Any
 
 from cosmo_deerflow.errors import BridgeError, GatewayError, LoginFailed, ShuttingDown, TooLarge, Unreachable
 from cosmo_deerflow.model import questions
-from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event, Reasoning, Retry, Text, ToolResult
+from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event, Reasoning, Retry, Text, ToolResult, UsageUpdate
 from cosmo_deerflow.runs import asks
 from cosmo_deerflow.runs.conversations import Conversations
 from cosmo_deerflow.runs.request import Request, RunOptions
@@ -30,6 +30,7 @@ def shown(events: Sequence[Event], request: Request, options: RunSettings) -> li
         replace(event, output=None) if isinstance(event, ToolResult) and not options.tool_outputs else event
         for event in events
         if request.stream or not isinstance(event, Text | Reasoning | Retry)
+        if not isinstance(event, UsageUpdate)  # no signal carries it yet
     ]
 
 
