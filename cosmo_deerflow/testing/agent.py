@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import partial
-from typing import Literal
 
 from . import graph, messages
 from .context import RunContext
@@ -10,8 +9,10 @@ from .eventlog import EventLog
 from .guards import Guards
 from .model import Model
 from .model_call import call_model
+from .model_input import is_prompt
+from .progress import Caller
+from .records import HOME, SAFE_ID, USER_DATA, Json, RunError, has_nul, now
 from .replies import Reply
-from .store import HOME, THREAD_ID, USER_DATA, Json, now
 from .subagent import delegate
 from .tools import Tools
 
@@ -19,12 +20,8 @@ TOOL_S = 0.001  # With no pause at all, a long `@loop` would overrun readers tha
 TITLE_CHARS = 50
 
 
-class RunError(Exception):
-    """A failure that ends the run with an `error` event. `name` is the exception that DeerFlow would report."""
-
-    def __init__(self, name: str, message: str) -> None:
-        super().__init__(message)
-        self.name = name
+def fallback_title(prompt: str) -> str:
+    return prompt[:TITLE_CHARS].rstrip() + "..." if len(prompt) > TITLE_CHARS else prompt or "New Conversation"
 
 
 class Agent:
@@ -33,6 +30,9 @@ class Agent:
     def __init__(self, context: RunContext, log: EventLog) -> None:
         request, version = context.request, context.version
         plan, subagents = bool(request.option("is_plan_mode")), bool(request.option("subagent_enabled"))
+        self._context = context
+        self._store = context.store
+        self._progress = context.progress
         self._version = version
         self._thread = context.thread
         self._run = context.run
@@ -58,10 +58,9 @@ class Agent:
 
     async def play(self, incoming: list[Json]) -> None:
         run = self._run
-        self._log.publish("metadata", {"run_id": run.run_id, "thread_id": run.thread_id})
         outputs_before = dict(self._thread.outputs)
         try:
-            self._check_agent()
+            self._check_start(incoming)
             await self._play(incoming)
         except RunError as error:
             if self._out.step:  # DeerFlow's journal misses a failure to build the agent.
@@ -82,12 +81,17 @@ class Agent:
         paths = {f"{USER_DATA}/outputs/{name}" for name in made if not name.startswith(".")}
         return bool(paths) and not paths & self._presented
 
-    def _check_agent(self) -> None:
+    def _check_start(self, incoming: list[Json]) -> None:
         assistant = self._request.assistant_id
         name = self._request.option("agent_name") or (assistant if assistant != "lead_agent" else None)
-        if name:
-            raise RunError("FileNotFoundError", f"Agent directory not found: {HOME}/agents/{name}")
-        if not THREAD_ID.fullmatch(self._thread.thread_id):
+        user_id = self._run.user_id
+        if not SAFE_ID.fullmatch(user_id):
+            raise RunError("ValueError", f"Invalid user_id {user_id!r}")
+        if name and str(name) not in self._store.options.agents:
+            raise RunError("FileNotFoundError", f"Agent directory not found: {HOME}/{user_id}/agents/{name}")
+        if self._store.options.database == "postgres" and has_nul(incoming):
+            raise RunError("UntranslatableCharacter", "unsupported Unicode escape sequence")
+        if not SAFE_ID.fullmatch(self._thread.thread_id):
             raise RunError("ValueError", f"Invalid thread_id {self._thread.thread_id!r}")
 
     async def _play(self, incoming: list[Json]) -> None:
@@ -95,11 +99,13 @@ class Agent:
         run.record("run.start", "trace", {"chain": "unknown"})
         self._thread.apply({"messages": incoming})
         out.values(self._thread.values)
-        run.totals["message_count"] += 1
+        self._progress.count_message()
+        if self._context.stall == "input":
+            await asyncio.Future()
         await self._hook("before_agent")
         while True:
             await self._hook("before_model")
-            out.enter("model")
+            self._enter("model")
             self._answer = self._count("lead_agent", await self._model.call(self._thread.messages))
             await self._leave({"messages": [self._answer]})
             sent_back = await self._hook("after_model")
@@ -113,10 +119,11 @@ class Agent:
             if all(call["name"] == "ask_clarification" for call in calls):
                 break
         await self._hook("after_agent")
+        self._thread.next_node = None
 
     async def _use_tools(self, calls: list[Json]) -> None:
         """The calls run at once, in one step of the graph, and each result is an update of its own."""
-        self._out.enter("tools")
+        self._enter("tools")
         await asyncio.sleep(TOOL_S)
         written = self._model.written(self._answer)
 
@@ -124,7 +131,7 @@ class Agent:
             update = await self._tools.use(call, written.get(call["id"]))
             self._out.message(update["messages"][0])
             self._out.update(update)
-            self._run.totals["message_count"] += 1
+            self._progress.count_message()
             return update
 
         for update in await asyncio.gather(*map(use, calls)):
@@ -133,16 +140,15 @@ class Agent:
         self._out.values(self._thread.values)
         await self._end_step()
 
-    def _count(self, caller: Literal["lead_agent", "middleware"], answer: Json) -> Json:
+    def _count(self, caller: Caller, answer: Json) -> Json:
         if answer["usage_metadata"]:
-            self._run.count_call(caller, answer["usage_metadata"])
-            self._run.totals["message_count"] += 1
+            self._progress.count_call(caller, answer["usage_metadata"])
         return answer
 
     async def _hook(self, hook: str) -> bool:
         """Returns whether a node sent the model back to work, which skips the nodes after it."""
         for node in self._nodes[hook]:
-            self._out.enter(node)
+            self._enter(node)
             update = None
             match node:
                 case "ThreadDataMiddleware.before_agent":
@@ -155,6 +161,9 @@ class Agent:
                     update = await self._title()
                 case "TokenUsageMiddleware.after_model":
                     update = {"messages": [messages.attributed(self._answer)]}
+                case "MemoryMiddleware.after_agent":
+                    prompts = (messages.text_of(m) for m in self._thread.messages if is_prompt(m))
+                    self._store.memories.queue(self._run.user_id, self._thread.thread_id, prompts)
                 case _ if node in self._guards:
                     update = self._guards[node](self._answer)
             if update and hook == "after_model" and "messages" in update:
@@ -163,6 +172,10 @@ class Agent:
             if update and "jump_to" in update:
                 return True
         return False
+
+    def _enter(self, node: str) -> None:
+        self._thread.next_node = node
+        self._out.enter(node)
 
     async def _leave(self, update: Json | None) -> None:
         self._out.update(update)
@@ -187,7 +200,7 @@ class Agent:
         if history and history[-1]["type"] == "human":
             stamped = messages.annotated(history[-1], run_id=self._run.run_id, timestamp=now().isoformat())
             history[-1] = stamped | {"name": stamped["name"] or "user-input"}
-        root = f"{HOME}/threads/{self._thread.thread_id}/user-data"
+        root = f"{HOME}/{self._run.user_id}/threads/{self._thread.thread_id}/user-data"
         paths = {f"{folder}_path": f"{root}/{folder}" for folder in ("workspace", "uploads", "outputs")}
         return {"thread_data": paths, "messages": history}
 
@@ -213,7 +226,8 @@ class Agent:
         human = humans[0 if self._version == "2.0" else -1]
         moved = human | {"id": f"{human['id']}__user"}
         self._out.message(moved)
-        return {"messages": [messages.reminder(self._version, human["id"]), moved]}
+        memory = self._store.memories.block(self._run.user_id)
+        return {"messages": [*messages.reminders(self._version, human["id"], memory), moved]}
 
     async def _title(self) -> Json | None:
         if self._thread.values.get("title"):
@@ -221,9 +235,8 @@ class Agent:
         humans = [m for m in self._thread.messages if m["type"] == "human" and not messages.is_reminder(m)]
         if len(humans) != 1:
             return None
-        text = messages.text_of(humans[0])
-        title = text[:TITLE_CHARS].rstrip() + "..." if len(text) > TITLE_CHARS else text or "New Conversation"
-        if self._version == "2.0" and self._answer["usage_metadata"]:
+        title = fallback_title(messages.text_of(humans[0]))
+        if self._version == "2.0" and not messages.is_failure(self._answer):
             # 2.0 asks the model, and the title's tokens share the stream with the answer's.
             title = self._count("middleware", await call_model(self._out, Reply(("Title: ", title))))["content"]
         return {"title": title}

@@ -1,12 +1,16 @@
-"""Cookie login for one account, with DeerFlow's CSRF check and lockout."""
+"""Who a request is from: cookie logins with DeerFlow's CSRF check and lockout, and the internal token."""
 
+import hashlib
+import re
 import secrets
 import time
+import uuid
 
 from aiohttp import web
 
-from .store import Json, Version, new_id
-from .wire import Refusal, reply
+from .options import Options
+from .records import DEFAULT_USER, Json, User
+from .wire import USER, Refusal, reply
 
 LOGIN = "/api/v1/auth/login/local"
 SETUP_STATUS = "/api/v1/auth/setup-status"
@@ -20,13 +24,20 @@ def _unauthorized(code: str, message: str) -> Refusal:
     return Refusal(401, {"code": code, "message": message})
 
 
+def _safe(user_id: str) -> str:
+    safe = re.sub(r"[^A-Za-z0-9_-]", "-", user_id)
+    return safe if safe == user_id else f"{safe}-{hashlib.sha256(user_id.encode(errors='replace')).hexdigest()[:16]}"
+
+
 class Auth:
-    def __init__(self, version: Version, login: tuple[str, str] | None) -> None:
+    """The Gateway's accounts and sessions. Sessions outlive a restart, as signed cookies do."""
+
+    def __init__(self, options: Options) -> None:
         self.attempts = 0
-        self._version = version
-        self._account = login
-        self._user_id = new_id()
-        self._fresh: dict[str, bool] = {}
+        self._options = options
+        self._version = options.version
+        self._sessions: dict[str, User] = {}
+        self._expired: set[str] = set()
         self._failures = 0
         self._locked_until = 0.0
 
@@ -38,11 +49,21 @@ class Auth:
         ]
 
     def expire(self) -> None:
-        self._fresh = dict.fromkeys(self._fresh, False)
+        self._expired.update(self._sessions)
 
-    def check(self, request: web.Request) -> None:
-        if self._account is None or request.path in PUBLIC:
-            return
+    def user_id(self, email: str) -> str:
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"mailto:{email}"))
+
+    @property
+    def _is_on(self) -> bool:
+        return bool(self._options.login or self._options.accounts)
+
+    def identify(self, request: web.Request) -> User | None:
+        """With authentication off, a wrong internal token is ignored and the right one still counts."""
+        if request.path in PUBLIC:
+            return None
+        if not self._is_on:
+            return self._internal_user(request) or User(DEFAULT_USER, "admin", "default@test.local")
         # CSRF comes first, so a write with no cookies at all is 403 and not 401.
         if request.method in ("POST", "PUT", "PATCH", "DELETE"):
             cookie, header = request.cookies.get("csrf_token"), request.headers.get("X-CSRF-Token")
@@ -50,24 +71,35 @@ class Auth:
                 raise Refusal(403, "CSRF token missing. Include X-CSRF-Token header.")
             if cookie != header:
                 raise Refusal(403, "CSRF token mismatch.")
+        return self._internal_user(request) or self._session_user(request)
+
+    def _internal_user(self, request: web.Request) -> User | None:
+        token = self._options.internal_token
+        if not token or request.headers.get("X-DeerFlow-Internal-Token") != token:
+            return None
+        owner = request.headers.get("X-DeerFlow-Owner-User-Id", "").strip() or None
+        return User(_safe(owner) if owner and self._version == "2.1" else DEFAULT_USER, "internal", owner=owner)
+
+    def _session_user(self, request: web.Request) -> User:
         token = request.cookies.get("access_token")
         if not token:
             raise _unauthorized("not_authenticated", "Authentication required")
-        if token not in self._fresh:
+        if token not in self._sessions:
             raise _unauthorized("token_invalid", "Token error: malformed")
-        if not self._fresh[token]:
+        if token in self._expired:
             raise _unauthorized("token_expired", "Token error: expired")
+        return self._sessions[token]
 
     async def _login(self, request: web.Request) -> web.Response:
         self.attempts += 1
         secure = request.secure or request.headers.get("X-Forwarded-Proto") == "https"
         try:
-            await self._verify(request)
+            user = await self._verify(request)
         except Refusal as refusal:
             response = refusal.response()
         else:
             token = secrets.token_urlsafe(32)
-            self._fresh[token] = True
+            self._sessions[token] = user
             response = reply({"expires_in": SESSION_S, "needs_setup": False})
             max_age = SESSION_S if secure or self._version == "2.1" else None
             response.set_cookie("access_token", token, httponly=True, max_age=max_age, samesite="lax", secure=secure)
@@ -75,16 +107,18 @@ class Auth:
         response.set_cookie("csrf_token", secrets.token_urlsafe(32), samesite="strict", secure=secure)
         return response
 
-    async def _verify(self, request: web.Request) -> None:
+    async def _verify(self, request: web.Request) -> User:
         form = await request.post()
         if missing := [name for name in ("username", "password") if not form.get(name)]:
             error = {"type": "missing", "msg": "Field required", "input": None}
             raise Refusal(422, [{**error, "loc": ["body", name]} for name in missing])
         if time.monotonic() < self._locked_until:
             raise Refusal(429, "Too many login attempts. Try again later.")
-        if (form["username"], form["password"]) == self._account:
+        email, password = str(form["username"]), form["password"]
+        is_admin = (email, password) == self._options.login
+        if is_admin or self._options.accounts.get(email) == password:
             self._failures = 0
-            return
+            return User(self.user_id(email), "admin" if is_admin else "user", email)
         self._failures += 1
         if self._failures == LOCKOUT_FAILURES:
             self._failures, self._locked_until = 0, time.monotonic() + LOCKOUT_S
@@ -92,12 +126,12 @@ class Auth:
 
     async def _setup_status(self, request: web.Request) -> web.Response:
         # With authentication off nobody has made the first admin, and DeerFlow says so.
-        status = {"needs_setup": self._account is None}
+        status = {"needs_setup": not self._is_on}
         return reply(status | {"registration_enabled": True} if self._version == "2.1" else status)
 
     async def _me(self, request: web.Request) -> web.Response:
-        user: Json = {"id": "default", "email": "default@test.local"}
-        if self._account:
-            user = {"id": self._user_id, "email": self._account[0]}
-        user |= {"system_role": "admin", "needs_setup": False}
+        sender = USER.get()
+        if sender.role == "internal":
+            raise web.HTTPInternalServerError(text="Internal Server Error")
+        user: Json = {"id": sender.user_id, "email": sender.email, "system_role": sender.role, "needs_setup": False}
         return reply(user | {"oauth_provider": None} if self._version == "2.1" else user)

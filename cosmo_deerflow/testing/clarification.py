@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from .store import Json, Version
+from .records import Json, Version
 from .tool_output import ToolOutput
 
 ICONS = {"ambiguous_requirement": "🤔", "approach_choice": "🔀", "risk_confirmation": "⚠️", "suggestion": "💡"}

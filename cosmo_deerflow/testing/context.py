@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from .emitter import Emitter
+from .progress import Progress
+from .records import Run, Thread, Version
 from .run_request import RunRequest
-from .store import Run, Store, Thread, Version
+from .script import Script
+from .store import Stage, Store
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,9 @@ class RunContext:
     run: Run
     request: RunRequest
     out: Emitter
+    progress: Progress
+    script: Script | None
+    stall: Stage | None
 
     @property
     def version(self) -> Version:

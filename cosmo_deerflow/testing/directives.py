@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from .model_input import ChatMessage, ModelInput
+from .records import USER_DATA, Json
 from .replies import Call, Failure, Reply
-from .store import USER_DATA, Json
 
 DIRECTIVE = re.compile(r"(?<!\S)@([a-z]+)([^\n@]*)")
 MEMORY = re.compile(r"(?:<|&lt;)memory(?:>|&gt;)(.*?)(?:<|&lt;)/memory", re.DOTALL)
@@ -30,6 +30,8 @@ def follow_directive(sent: ModelInput) -> Reply | Failure:
             break
         if message.role == "tool":
             results.insert(0, message.text)
+    else:
+        return Failure(500)  # No user has spoken.
     word, rest = [("", ""), *DIRECTIVE.findall(latest)][-1]
     args = rest.split()
     try:

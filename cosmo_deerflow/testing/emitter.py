@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Self
 
 from .eventlog import EventLog, encode
+from .records import MODELS, Json, Run, Version, new_id
 from .run_request import RunRequest
-from .store import MODELS, Json, Run, Version, new_id
 
 _MESSAGES = b"event: messages\ndata: "
 

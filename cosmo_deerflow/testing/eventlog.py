@@ -23,7 +23,10 @@ def _id_line(event_id: str) -> bytes:
 
 
 class EventLog:
-    """Frames are kept in parts, so that the kilobyte round each token is stored once per message."""
+    """The latest events of one run.
+
+    Frames are kept in parts, so that the kilobyte round each token is stored once per message.
+    """
 
     def __init__(self, run_id: str, capacity: int) -> None:
         self.capacity = capacity

@@ -4,7 +4,7 @@ import posixpath
 import re
 from fnmatch import fnmatchcase
 
-from .store import USER_DATA, Files, Json, Version
+from .records import USER_DATA, Files, Json, Version
 from .tool_output import ToolOutput
 
 MAX_READ_CHARS = 50_000

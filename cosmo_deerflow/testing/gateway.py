@@ -1,67 +1,41 @@
-"""The server's life cycle, and the controls that tests use."""
+"""The stand-in's life cycle, and the controls that tests use."""
 
 import asyncio
 from collections import Counter
-from ssl import SSLContext
-from typing import Self
+from collections.abc import Coroutine
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Self, TypeVar
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-
-from . import file_routes, info_routes, run_routes, thread_routes
 from .auth import Auth
+from .launch import launch
 from .messages import summarized
-from .store import Run, Store, Thread, Version
-from .wire import STORE, Refusal, check_thread_id, reply
+from .options import Options
+from .records import Json, Run, Thread, new_id
+from .run_request import RunRequest
+from .server import Server
+from .store import Stage, Store
 
-BACKLOG = 4096  # A thousand clients may connect at once, and a dropped SYN costs a second.
-MAX_BODY_BYTES = 256 << 20  # Above the upload limits, so that those answer first.
+T = TypeVar("T")
 
 
-class StandInGateway:
-    """Answers as DeerFlow's Gateway does, on 127.0.0.1, with a model that follows `@word` directives.
+class StandInGateway(Options):
+    """A server on 127.0.0.1 that answers as DeerFlow's Gateway does, with a scripted model.
 
-    Args:
-        version: The DeerFlow version to act as.
-        login: The one `(email, password)` that may log in. `None` turns authentication off.
-        memory: What `/api/memory/config` reports. Nothing is remembered either way.
-        buffer_events: How many events of a run are kept for slow readers and joins.
-        port: 0 picks a free one.
-        heartbeat_s: Silence after which a stream gets a heartbeat.
-        retain_s: How long a run's events can be joined after it ends.
-        ssl: Serve https with this context.
+    `async with` serves on the running event loop, and `with` on a thread of its own. Leaving either raises the
+    first exception that `script` raised. The keyword arguments are the fields of `Options`, and stay as attributes.
     """
 
-    def __init__(
-        self,
-        *,
-        version: Version = "2.1",
-        login: tuple[str, str] | None = None,
-        memory: bool = False,
-        buffer_events: int = 256,
-        port: int = 0,
-        heartbeat_s: float = 15,
-        retain_s: float = 60,
-        ssl: SSLContext | None = None,
-    ) -> None:
-        if version not in ("2.0", "2.1"):
-            raise ValueError(f"version must be '2.0' or '2.1', not {version!r}")
-        if buffer_events < 1:
-            raise ValueError("buffer_events must be at least 1")
-        self.version: Version = version
-        self.requests: Counter[tuple[str, str]] = Counter()
-        """Requests so far, refused ones too, by method and route: `("GET", "/api/threads/{thread_id}")`."""
-        self._store = Store(version, buffer_events, heartbeat_s, retain_s, memory)
-        self._auth = Auth(version, login)
-        self._port = port
-        self._ssl = ssl
-        self._runner: web.AppRunner | None = None
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._store = Store(self)
+        self._auth = Auth(self)
+        self._server = Server(self._store, self._auth)
 
     @property
     def url(self) -> str:
-        if not self._port:
+        if not self.port:
             raise RuntimeError("the stand-in has no port yet; enter it with `async with`")
-        return f"{'https' if self._ssl else 'http'}://127.0.0.1:{self._port}"
+        return f"{'https' if self.ssl else 'http'}://127.0.0.1:{self.port}"
 
     @property
     def threads(self) -> dict[str, Thread]:
@@ -73,30 +47,26 @@ class StandInGateway:
         return list(self._store.runs.values())
 
     @property
+    def requests(self) -> Counter[tuple[str, str]]:
+        """Requests so far, refused ones too, by method and route: `("GET", "/api/threads/{thread_id}")`."""
+        return self._server.requests
+
+    @property
     def logins(self) -> int:
         """Login attempts so far, good and bad."""
         return self._auth.attempts
 
-    @property
-    def memory(self) -> bool:
-        return self._store.memory
-
-    @memory.setter
-    def memory(self, enabled: bool) -> None:
-        self._store.memory = enabled
-
-    @property
-    def foreign_worker(self) -> bool:
-        """While set, join and cancel get 409, as from a worker that does not own the run."""
-        return self._store.foreign_worker
-
-    @foreign_worker.setter
-    def foreign_worker(self, foreign: bool) -> None:
-        self._store.foreign_worker = foreign
-
     def model_calls(self, containing: str = "") -> int:
         """How many calls the lead agent and subagents made to the model with that text in a user message."""
         return self._store.count_model_calls(containing)
+
+    def user_id(self, email: str) -> str:
+        """The id of an account, as `Thread.user_id` and the owner header have it."""
+        return self._auth.user_id(email)
+
+    def facts(self, user_id: str = "default") -> list[str]:
+        """What long-term memory holds of a user."""
+        return [fact["content"] for fact in self._store.memories.by_user[user_id].facts]
 
     def expire_logins(self) -> None:
         """Make every cookie issued so far get 401 `token_expired`."""
@@ -107,45 +77,85 @@ class StandInGateway:
         thread = self.threads[thread_id]
         thread.save(summarized(thread.values, self.version))
 
+    def stall_next_run(self, at: Stage) -> None:
+        """Make the next run wait for a cancel or a crash: before it stores its prompt (`"start"`), or just after."""
+        self._store.stall = at
+
+    async def add_background_run(self, thread_id: str, answer: str = "The background task finished.") -> Run:
+        """Play to its end a run such as 2.1 starts by itself, to report on a background MCP task."""
+        notice = {"role": "user", "content": "A task has an update.", "additional_kwargs": {"hide_from_ui": True}}
+        task = {"task_id": new_id(), "dispatch_version": 1, "dispatch_attempt": 1}
+        body: Json = {"input": {"messages": [notice]}, "metadata": {"mcp_task_notification": task}}
+
+        async def play() -> Run:
+            run = await launch(self._store, self.threads[thread_id], RunRequest(**body), body, lambda _: answer)
+            await asyncio.wait([run.task] if run.task else [])
+            return run
+
+        return await self._on_own_loop(play())
+
+    async def crash(self) -> None:
+        """Die as from `kill -9`: cut every connection, refuse new ones, and leave the active runs as they are."""
+        await self._on_own_loop(self._stop(crash=True))
+
+    async def shutdown(self) -> None:
+        """Stop as on SIGTERM, which marks the active runs `interrupted`."""
+        await self._on_own_loop(self._stop(crash=False))
+
+    async def restart(self) -> None:
+        """Listen again on the same port, with what was stored. A stand-in that still serves crashes first."""
+
+        async def restart() -> None:
+            await self._stop(crash=True)
+            self._store.recover()
+            await self._server.listen()
+
+        await self._on_own_loop(restart())
+
     async def __aenter__(self) -> Self:
-        app = web.Application(middlewares=[self._front], client_max_size=MAX_BODY_BYTES)
-        app[STORE] = self._store
-        app.add_routes(self._auth.routes())
-        for module in (info_routes, thread_routes, run_routes, file_routes):
-            app.add_routes(module.routes)
-        # Handlers must be cancelled when a client leaves, or `on_disconnect` could not act.
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, "127.0.0.1", self._port, ssl_context=self._ssl, backlog=BACKLOG).start()
-        except BaseException:
-            await runner.cleanup()
-            raise
-        self._runner = runner
-        self._port = runner.addresses[0][1]
+        self._loop = asyncio.get_running_loop()
+        await self._server.listen()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        # Connections go first, so that an open stream is cut short as by a Gateway that died.
-        if self._runner is not None:
-            await self._runner.cleanup()
-            self._runner = None
-        unfinished = [run for run in self._store.runs.values() if run.task]
-        tasks = [run.task for run in unfinished if run.task]
-        for run in unfinished:
-            run.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.shutdown()
+        if self._store.script_errors:
+            raise self._store.script_errors[0]
 
-    @web.middleware
-    async def _front(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        resource = request.match_info.route.resource
-        self.requests[request.method, resource.canonical if resource else request.path] += 1
-        try:
-            self._auth.check(request)
-            if self.version == "2.1" and "thread_id" in request.match_info:
-                check_thread_id(request.match_info["thread_id"], "path")
-            return await handler(request)
-        except Refusal as refusal:
-            return refusal.response()
-        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as exc:
-            return reply({"detail": exc.reason}, exc.status)
+    def __enter__(self) -> Self:
+        ready: Future[None] = Future()
+        self._leave: Future[None] = Future()
+
+        async def serve() -> None:
+            async with self:
+                ready.set_result(None)
+                await asyncio.wrap_future(self._leave)
+
+        executor = ThreadPoolExecutor(1, "stand-in-gateway")
+        self._served = executor.submit(asyncio.run, serve())
+        executor.shutdown(wait=False)
+        wait([ready, self._served], return_when=FIRST_COMPLETED)
+        if not ready.done():
+            self._served.result()  # Raises why it could not listen.
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._leave.set_result(None)
+        self._served.result()
+
+    async def _on_own_loop(self, work: Coroutine[object, None, T]) -> T:
+        if asyncio.get_running_loop() is self._loop:
+            return await work
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _stop(self, *, crash: bool) -> None:
+        tasks = {run: run.task for run in self._store.runs.values() if run.task}
+        for run, task in tasks.items():
+            if crash:
+                run.task = None
+                task.cancel()
+            else:
+                run.cancel()
+        self._store.memories.drop_queue()
+        await self._server.close()
+        await asyncio.gather(*tasks.values(), return_exceptions=True)

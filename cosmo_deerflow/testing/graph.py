@@ -5,7 +5,7 @@ Most do nothing here, but each is a frame on the wire and a step towards `recurs
 
 from functools import cache
 
-from .store import Version
+from .records import Version
 
 _ORDER = {
     "before_agent": "ThreadData Uploads Sandbox DynamicContext Todo LoopDetection TerminalResponse",

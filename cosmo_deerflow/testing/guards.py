@@ -7,8 +7,8 @@ from .context import RunContext
 from .messages import annotated, message
 from .model import Model
 from .model_input import is_prompt
+from .records import Json
 from .replies import Reply
-from .store import Json
 
 REPEAT_WARNING, REPEAT_LIMIT, REPEAT_WINDOW = 3, 5, 20
 TOOL_WARNING, TOOL_LIMIT = 30, 50

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from .store import MODELS, now
-from .wire import STORE, reply
+from .records import MODELS, now
+from .wire import STORE, Refusal, json_body, reply
 
 routes = web.RouteTableDef()
 
@@ -21,9 +21,11 @@ async def calls(request: web.Request) -> web.Response:
 
 @routes.get("/api/features")
 async def features(request: web.Request) -> web.Response:
-    if request.app[STORE].version == "2.0":
+    options = request.app[STORE].options
+    if options.version == "2.0":
         raise web.HTTPNotFound
-    return reply({name: {"enabled": False} for name in ("agents_api", "browser_control", "mcp_tasks")})
+    enabled = {"agents_api": bool(options.agents), "browser_control": options.browser, "mcp_tasks": False}
+    return reply({name: {"enabled": is_on} for name, is_on in enabled.items()})
 
 
 @routes.get("/api/models")
@@ -35,16 +37,18 @@ async def models(request: web.Request) -> web.Response:
 
 @routes.get("/api/skills")
 async def skills(request: web.Request) -> web.Response:
-    return reply({"skills": []})
+    options = request.app[STORE].options
+    traits = {"license": None, "category": "public", "enabled": True}
+    if options.version == "2.1":
+        traits["editable"] = False
+    return reply({"skills": [{"name": name, "description": text, **traits} for name, text in options.skills.items()]})
 
 
-@routes.get("/api/memory/config")
-async def memory_config(request: web.Request) -> web.Response:
-    store = request.app[STORE]
-    config = {"enabled": store.memory, "injection_enabled": True}
-    if store.version == "2.0":
-        return reply({**config, "storage_path": "memory.json", "debounce_seconds": 30, "max_facts": 100})
-    return reply({**config, "mode": "middleware", "manager_class": "deermem", "backend_config": {}})
+@routes.get("/api/agents")
+async def agents(request: web.Request) -> web.Response:
+    if not (names := request.app[STORE].options.agents):
+        raise Refusal(403, "Custom-agent management API is disabled.")
+    return reply({"agents": [{"name": name, "description": ""} for name in names]})
 
 
 @routes.post("/api/assistants/search")
@@ -57,4 +61,7 @@ async def assistants(request: web.Request) -> web.Response:
         "description": "DeerFlow lead agent",
         "version": 1,
     }
-    return reply([lead])
+    custom = {**lead, "metadata": {"created_by": "user"}, "description": ""}
+    listed = [lead, *({**custom, "assistant_id": name, "name": name} for name in request.app[STORE].options.agents)]
+    query = await json_body(request) if request.body_exists else {}
+    return reply(listed[query.get("offset", 0) :][: query.get("limit", 10)])

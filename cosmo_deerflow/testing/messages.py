@@ -1,6 +1,6 @@
 """LangChain's message shapes, and what DeerFlow's middleware does to them."""
 
-from .store import USER_DATA, Json, Version, new_id, now
+from .records import USER_DATA, Json, Version, new_id, now
 
 INPUT_TOKENS = 100
 
@@ -43,14 +43,16 @@ def is_reminder(message: Json) -> bool:
     return bool(message["additional_kwargs"].get("dynamic_context_reminder"))
 
 
-def reminder(version: Version, message_id: str) -> Json:
-    """The hidden message that tells the model the date. On 2.0 it passes for the user's."""
+def reminders(version: Version, message_id: str, memory: str) -> list[Json]:
+    """The hidden messages that tell the model the date and its memory. On 2.0 both pass for the user's."""
     date = now().strftime("%Y-%m-%d, %A")
-    text = f"<system-reminder>\n<current_date>{date}</current_date>\n</system-reminder>"
+    inside = f"{memory}\n\n" if memory and version == "2.0" else ""
+    text = f"<system-reminder>\n{inside}<current_date>{date}</current_date>\n</system-reminder>"
     kwargs: Json = {"hide_from_ui": True, "dynamic_context_reminder": True}
     if version == "2.0":
-        return message("human", text, kwargs, id=message_id)
-    return message("system", text, kwargs | {"reminder_date": date}, id=message_id)
+        return [message("human", text, kwargs, id=message_id)]
+    dated = message("system", text, kwargs | {"reminder_date": date}, id=message_id)
+    return [dated, message("human", memory, kwargs, id=f"{message_id}__memory")] if memory else [dated]
 
 
 def with_uploads(human: Json, files: list[Json], version: Version) -> Json:

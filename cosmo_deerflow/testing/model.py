@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from .context import RunContext
 from .directives import follow_directive
 from .emitter import Emitter
+from .messages import message
 from .model_call import call_model
 from .model_input import ChatMessage, ModelInput, chat_messages
+from .records import Json
 from .replies import Failure, Reply
-from .store import Json
+from .script_runner import ScriptRunner
+from .skills import activate_skill
 
 LOGGED_CHARS = 2000
 
@@ -25,6 +28,9 @@ class Model:
         self._out = out
         self._tools = tools
         self._is_subagent = is_subagent
+        self._script = context.script and ScriptRunner(
+            context.script, context.thread.files, context.store.script_errors
+        )
         # The provider is asked to stream only if somebody takes the tokens, as 2.1's subagents always do.
         self._streamed = context.version == "2.1" if is_subagent else out.streams_tokens
         self._params: Json = {"model": "scripted"}
@@ -38,9 +44,13 @@ class Model:
         context = self._context
         messages = chat_messages(stored, context.version) + [ChatMessage("user", text) for text in self.reminders]
         self.reminders.clear()
+        if not self._is_subagent and (refusal := activate_skill(messages, context.store.options.skills)):
+            answer = message("ai", refusal)
+            self._out.message(answer)
+            return answer
         sent = ModelInput(messages, self._tools, self._params, self._is_subagent)
         context.store.model_calls.append(" ".join(text[:LOGGED_CHARS] for text in sent.user_texts))
-        self.reply = follow_directive(sent)
+        self.reply = (await self._script.reply(sent) if self._script else None) or follow_directive(sent)
         return await call_model(self._out, self.reply, streamed=self._streamed)
 
     def written(self, answer: Json) -> dict[str, bytes]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from .emitter import Emitter
 from .messages import message, usage
+from .records import Json, new_id
 from .replies import Call, Failure, Reply
-from .store import Json, new_id
 from .tool_arguments import parse_arguments
 
 BURST_TOKENS = 1024

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .messages import text_of
-from .store import Json, Version
+from .records import Json, Version
 
 BEGIN, END = "--- BEGIN USER INPUT ---", "--- END USER INPUT ---"
 INTERRUPTED = "[Tool call was interrupted and did not return a result.]"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .store import Json
+from .records import Json
 
 
 @dataclass(frozen=True)

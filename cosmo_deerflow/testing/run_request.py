@@ -1,11 +1,11 @@
 """The body of a request to start a run, checked as each version checks it."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from .messages import message
-from .store import MODELS, Json, Version, new_id
+from .records import MODELS, Json, Version, new_id
 from .wire import Refusal, invalid, parse
 
 MODES = {"values", "messages-tuple", "updates", "debug", "tasks", "checkpoints", "custom"}
@@ -27,6 +27,8 @@ IGNORED = {"command", "checkpoint_id", "checkpoint", "interrupt_before", "interr
 
 
 class RunRequest(BaseModel):
+    """The body of a request to start a run."""
+
     model_config = ConfigDict(extra="allow")
 
     assistant_id: str | None = None
@@ -43,7 +45,7 @@ class RunRequest(BaseModel):
     def modes(self) -> list[str]:
         return [self.stream_mode] if isinstance(self.stream_mode, str) else self.stream_mode or ["values"]
 
-    def option(self, name: str, default: object = None) -> Any:
+    def option(self, name: str, default: object = None) -> object:
         configurable = (self.config or {}).get("configurable") or {}
         return configurable.get(name, (self.context or {}).get(name, default))
 
@@ -56,7 +58,7 @@ class RunRequest(BaseModel):
     def messages(self) -> list[Json]:
         messages = []
         for index, given in enumerate((self.input or {}).get("messages") or ()):
-            raw: Any = {"type": "human", "content": given} if isinstance(given, str) else given
+            raw: Json = {"type": "human", "content": given} if isinstance(given, str) else given
             kind = ROLES.get(str(raw.get("role", raw.get("type")))) if isinstance(raw, dict) else None
             if kind is None or not isinstance(raw.get("content"), str | list):
                 raise Refusal(400, f"Invalid message at input.messages[{index}]: needs a role and content")

@@ -1,19 +1,18 @@
 """Routes that start, stream, inspect and cancel runs."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from aiohttp import web
 
-from .agent import Agent
-from .context import RunContext
-from .emitter import Emitter
-from .eventlog import END, HEARTBEAT, EventLog
-from .messages import text_of
+from .eventlog import END, HEARTBEAT
+from .launch import launch
+from .records import MODELS, Json, Run
 from .run_request import parse_run_request
-from .store import Json, Run, Store, Thread, new_id, now
-from .wire import STORE, THREAD, Refusal, flag, json_body, reply, thread_of
+from .store import Store
+from .wire import STORE, THREAD, USER, Refusal, flag, json_body, reply, thread_of
 
 RUN = THREAD + "/runs/{run_id}"
 MAX_LISTED = 100
@@ -62,62 +61,30 @@ def _run_of(request: web.Request) -> Run:
     return run
 
 
-async def _make_room(thread: Thread, strategy: str) -> None:
-    while thread.runs and (task := thread.runs[-1].task):
-        if strategy == "reject" and thread.status == "running":
-            raise Refusal(409, f"Thread {thread.thread_id} already has an active run")
-        replaced = thread.runs[-1]
-        replaced.cancel()
-        await asyncio.wait([task])
-        if strategy == "rollback":
-            replaced.status = "error"
-            thread.save(next(c for c in thread.checkpoints[::-1] if c.created_at <= replaced.created_at).values)
-
-
 @routes.post(f"{THREAD}/runs/stream")
 async def start(request: web.Request) -> web.StreamResponse:
     store = request.app[STORE]
     body = await json_body(request)
     asked = parse_run_request(body, store.version)
     thread = thread_of(request)
-    messages = asked.messages()
-    await _make_room(thread, asked.multitask_strategy)
-
-    run_id = new_id()
-    prompt = next((text_of(m) for m in reversed(messages) if m["type"] == "human"), "")
-    run = store.runs[run_id] = Run(run_id, thread.thread_id, prompt, asked.metadata or {}, body)
-    log = store.logs[run_id] = EventLog(run_id, store.buffer_events)
-    thread.runs.append(run)
-    thread.updated_at = now()
-
-    def finish(task: asyncio.Task[None]) -> None:
-        # A callback and not a `finally`, which a task cancelled before its first step never reaches.
-        run.task = None
-        run.updated_at = thread.updated_at = now()
-        if run.status == "running":
-            run.status = "error"
-        log.end()
-        task.get_loop().call_later(store.retain_s, store.logs.pop, run_id)
-
-    context = RunContext(store, thread, run, asked, Emitter(store.version, run, asked, log))
-    run.task = asyncio.create_task(Agent(context, log).play(messages))
-    run.task.add_done_callback(finish)
-    location = f"/api/threads/{thread.thread_id}/runs/{run_id}"
-    return await _stream(request, run, {"Content-Location": location})
+    if (owner := USER.get().owner) and thread.user_id != owner:  # On 2.0 an owner can reach `default`'s threads.
+        store.hand_over(thread, owner)
+    run = await launch(store, thread, asked, body, store.options.script)
+    return await _stream(request, run, {"Content-Location": f"/api/threads/{run.thread_id}/runs/{run.run_id}"})
 
 
 @routes.get(f"{RUN}/join")
 @routes.get(f"{RUN}/stream")
 async def join(request: web.Request) -> web.StreamResponse:
     run = _run_of(request)
-    if request.app[STORE].foreign_worker:
+    if run.outlived_worker or request.app[STORE].options.foreign_worker:
         raise Refusal(409, f"Run {run.run_id} is not active on this worker and cannot be streamed")
     return await _stream(request, run, {})
 
 
 async def _after_retention(store: Store) -> AsyncGenerator[bytes, None]:
     while store.version == "2.0":  # It has forgotten that the run ended, and waits for it forever.
-        await asyncio.sleep(store.heartbeat_s)
+        await asyncio.sleep(store.options.heartbeat_s)
         yield HEARTBEAT
     yield END
 
@@ -129,7 +96,7 @@ async def _stream(request: web.Request, run: Run, headers: dict[str, str]) -> we
         batches = _after_retention(store)
     else:
         last_id = request.headers.get("Last-Event-ID")
-        batches = log.read(last_id, gaps=store.version == "2.1", heartbeat_s=store.heartbeat_s)
+        batches = log.read(last_id, gaps=store.version == "2.1", heartbeat_s=store.options.heartbeat_s)
     response = web.StreamResponse(headers=SSE_HEADERS | headers)
     disconnected = True
     try:
@@ -149,8 +116,25 @@ async def _stream(request: web.Request, run: Run, headers: dict[str, str]) -> we
 @routes.get(f"{THREAD}/runs")
 async def list_runs(request: web.Request) -> web.Response:
     store = request.app[STORE]
-    thread = store.threads.get(request.match_info["thread_id"])
-    return reply([_view(run, store) for run in reversed(thread.runs[-MAX_LISTED:])] if thread else [])
+    runs = store.runs_by_thread.get(request.match_info["thread_id"], [])
+    return reply([_view(run, store) for run in reversed(runs[-MAX_LISTED:])])
+
+
+@routes.get(f"{THREAD}/token-usage")
+async def token_usage(request: web.Request) -> web.Response:
+    """Interrupted runs are left out, whatever they cost."""
+    thread_id = request.match_info["thread_id"]
+    counted = ("success", "error", "running") if flag(request, "include_active") else ("success", "error")
+    runs = [run for run in request.app[STORE].runs_by_thread.get(thread_id, []) if run.status in counted]
+    totals = sum((run.totals for run in runs), Counter[str]())
+    usage = {
+        "thread_id": thread_id,
+        **{name: totals[name] for name in ("total_tokens", "total_input_tokens", "total_output_tokens")},
+        "total_runs": len(runs),
+        "by_model": {MODELS[0]: {"tokens": totals["total_tokens"], "runs": len(runs)}} if runs else {},
+        "by_caller": {caller: totals[f"{caller}_tokens"] for caller in ("lead_agent", "subagent", "middleware")},
+    }
+    return reply(usage)
 
 
 @routes.get(RUN)
@@ -161,9 +145,9 @@ async def get(request: web.Request) -> web.Response:
 @routes.post(f"{RUN}/cancel")
 async def cancel(request: web.Request) -> web.Response:
     run = _run_of(request)
-    if run.status in ("success", "error"):
+    if run.status in ("success", "error") or run.outlived_worker:
         raise Refusal(409, f"Run {run.run_id} is not cancellable (status: {run.status})")
-    if request.app[STORE].foreign_worker:
+    if request.app[STORE].options.foreign_worker:
         raise Refusal(409, f"Run {run.run_id} is not active on this worker and cannot be cancelled")
     run.cancel()
     if not flag(request, "wait"):

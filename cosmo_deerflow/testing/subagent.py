@@ -6,7 +6,7 @@ from collections import Counter
 from .context import RunContext
 from .messages import is_failure, message
 from .model import Model
-from .store import Json
+from .records import Json
 from .tool_output import ToolOutput
 from .tools import Tools
 
@@ -49,7 +49,7 @@ async def delegate(context: RunContext, args: Json, task_id: str) -> ToolOutput:
                 report(update["messages"][0])
     finally:
         if spent:  # The run's totals learn of a subagent's tokens only when it ends.
-            context.run.count_call("subagent", spent)
+            context.progress.count_call("subagent", spent)
 
     text = answer["content"] or "No response generated"
     context.run.model_failed |= is_failure(answer)

@@ -5,21 +5,34 @@ import re
 from aiohttp import web
 from pydantic import BaseModel, Field, field_validator
 
-from .store import Checkpoint, Json, Thread, new_id, now
-from .wire import STORE, THREAD, Refusal, check_thread_id, json_body, parse, reply, thread_of
+from .records import Checkpoint, Json, Thread, has_nul, new_id, now
+from .wire import STORE, THREAD, USER, Refusal, check_thread_id, json_body, parse, reply, thread_of
+
+RESERVED_KEYS = ("owner_id", "user_id")
 
 routes = web.RouteTableDef()
 
 
 class Patch(BaseModel):
+    """The body of a request to merge keys into a thread's metadata. A null is stored, and removes nothing."""
+
     metadata: Json = Field(default_factory=dict)
+
+    @field_validator("metadata")
+    @classmethod
+    def _without_reserved_keys(cls, metadata: Json) -> Json:
+        return {key: value for key, value in metadata.items() if key not in RESERVED_KEYS}
 
 
 class Create(Patch):
+    """The body of a request to create a thread."""
+
     thread_id: str | None = None
 
 
 class Search(BaseModel):
+    """The body of a thread search."""
+
     metadata: Json = Field(default_factory=dict)
     status: str | None = None
     limit: int = Field(100, ge=1, le=1000)
@@ -35,6 +48,8 @@ class Search(BaseModel):
 
 
 class History(BaseModel):
+    """The body of a request for a thread's checkpoints."""
+
     limit: int = Field(10, ge=1, le=100)
     before: str | None = None
 
@@ -73,34 +88,54 @@ async def create(request: web.Request) -> web.Response:
     if store.version == "2.1" and body.thread_id is not None:
         check_thread_id(body.thread_id, "body")
     thread_id = body.thread_id or new_id()
-    return reply(_view(store.threads.get(thread_id) or store.create_thread(thread_id, body.metadata), {}))
+    user = USER.get()
+    thread = store.threads.get(thread_id) or store.create_thread(thread_id, user.acts_for, body.metadata)
+    if thread.user_id != user.acts_for:
+        if not user.owner:
+            raise Refusal(500, "Failed to create thread")
+        store.hand_over(thread, user.owner)
+    return reply(_view(thread, {}))
+
+
+def _matches(metadata: Json, wanted: Json) -> bool:
+    return wanted.items() <= metadata.items() and all(
+        isinstance(value, bool) == isinstance(metadata[key], bool) for key, value in wanted.items()
+    )
 
 
 @routes.post("/api/threads/search")
 async def search(request: web.Request) -> web.Response:
+    store, user_id = request.app[STORE], USER.get().user_id
     query = parse(Search, await json_body(request))
-    wanted = query.metadata.items()
-    found = [
-        thread
-        for thread in request.app[STORE].threads.values()
-        if wanted <= thread.metadata.items() and (not query.status or thread.status == query.status)
-    ]
+    own = [thread for thread in store.threads.values() if thread.user_id == user_id]
+    if store.options.database == "postgres" and has_nul([query.metadata, *(thread.metadata for thread in own)]):
+        raise web.HTTPInternalServerError(text="Internal Server Error")
+    if store.options.database == "memory" and query.metadata:
+        return reply([])
+    found = [t for t in own if _matches(t.metadata, query.metadata) and (not query.status or t.status == query.status)]
     found.sort(key=lambda thread: thread.updated_at, reverse=True)
     page = found[query.offset : query.offset + query.limit]
-    return reply([_view(thread, _pick(thread.values, "title")) for thread in page])
+    return reply([_view(thread, {"title": thread.title} if thread.title else {}) for thread in page])
+
+
+def _next_nodes(request: web.Request, thread: Thread) -> list[str]:
+    return [thread.next_node] if thread.next_node and request.app[STORE].version == "2.1" else []
 
 
 @routes.get(THREAD)
 async def get(request: web.Request) -> web.Response:
     thread = thread_of(request)
     # DeerFlow derives this status from the checkpoint, so only a search shows a run in progress.
-    return reply(_view(thread, thread.values) | {"status": "idle"})
+    view = _view(thread, thread.values) | {"status": "interrupted" if _next_nodes(request, thread) else "idle"}
+    return reply(view if thread.user_id == USER.get().user_id else view | {"metadata": {}})
 
 
 @routes.patch(THREAD)
 async def patch(request: web.Request) -> web.Response:
     body = parse(Patch, await json_body(request))
     thread = thread_of(request)
+    if thread.user_id != USER.get().user_id:
+        raise Refusal(404, f"Thread {thread.thread_id} not found")
     thread.metadata.update(body.metadata)
     thread.updated_at = now()
     return reply(_view(thread, {}))
@@ -108,18 +143,25 @@ async def patch(request: web.Request) -> web.Response:
 
 @routes.delete(THREAD)
 async def delete(request: web.Request) -> web.Response:
-    store, thread = request.app[STORE], thread_of(request)
+    store, thread, user_id = request.app[STORE], thread_of(request), USER.get().user_id
     if store.version == "2.1" and thread.status == "running":
         raise Refusal(409, "Thread has work in flight. Delete it after the work finishes.")
-    del store.threads[thread.thread_id]
+    store.files.pop((user_id, thread.thread_id), None)
+    if thread.user_id == user_id:
+        del store.threads[thread.thread_id]
+    else:  # For an owner, 2.0 deletes the history and leaves the thread and its files.
+        thread.checkpoints.clear()
+        thread.save({})
     return reply({"success": True, "message": f"Deleted local thread data for {thread.thread_id}"})
 
 
 @routes.get(f"{THREAD}/state")
 async def state(request: web.Request) -> web.Response:
-    latest = thread_of(request).checkpoints[-1]
+    thread = thread_of(request)
+    latest, nodes = thread.checkpoints[-1], _next_nodes(request, thread)
     checkpoint = {"id": latest.checkpoint_id, "ts": latest.created_at.isoformat()}
-    return reply(_checkpoint_view(latest, latest.values) | {"checkpoint": checkpoint, "tasks": []})
+    tasks = [{"id": latest.checkpoint_id, "name": node} for node in nodes]
+    return reply(_checkpoint_view(latest, latest.values) | {"checkpoint": checkpoint, "next": nodes, "tasks": tasks})
 
 
 @routes.post(f"{THREAD}/history")

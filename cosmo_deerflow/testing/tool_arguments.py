@@ -3,7 +3,7 @@
 import json
 import re
 
-from .store import Json
+from .records import Json
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*("?)|[\[\]{}]', re.DOTALL)
 

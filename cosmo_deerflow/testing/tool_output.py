@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .store import Json
+from .records import Json
 
 
 @dataclass(frozen=True)
@@ -16,3 +16,9 @@ class ToolOutput:
     """Changes to the thread's state."""
     fields: Json = field(default_factory=dict)
     """Changes to the tool message."""
+
+
+def raised(tool: str, exception: str, detail: str) -> ToolOutput:
+    """What the model reads when a tool raises."""
+    advice = "Continue with available context, or choose an alternative tool."
+    return ToolOutput(f"Error: Tool {tool!r} failed with {exception}: {detail}. {advice}", is_error=True)

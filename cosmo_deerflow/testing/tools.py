@@ -1,17 +1,21 @@
 """The tools that an agent is offered, and the way from a call to its result."""
 
+import inspect
+import json
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from . import clarification
+from . import clarification, mcp
 from .context import RunContext
 from .file_tools import FileTools, present
-from .messages import message
-from .store import Json
-from .tool_output import ToolOutput
+from .messages import message, text_of
+from .records import USER_DATA, Json, new_id
+from .tool_output import ToolOutput, raised
 
 Delegate = Callable[[Json, str], Awaitable[ToolOutput]]
 
 FILE_TOOLS = ("ls", "read_file", "glob", "grep", "write_file", "str_replace")
+MAX_RESULT_CHARS, HEAD_CHARS, TAIL_CHARS = 12_000, 2000, 1000
 TODO_STATES = ("pending", "in_progress", "completed")
 _PATH: dict[str, type] = {"description": str, "path": str}
 REQUIRED: dict[str, dict[str, type]] = {
@@ -39,6 +43,9 @@ class Tools:
             before = ["write_todos"] if context.request.option("is_plan_mode") else []
             after = ["task"] if context.request.option("subagent_enabled") else []
             self.names = [*before, *FILE_TOOLS, "present_files", "ask_clarification", *after]
+        self._scripted = dict(context.store.options.tools)
+        self._mcp = context.store.mcp.listed
+        self.names += [*self._scripted, *self._mcp, *(["browser_navigate"] if context.store.options.browser else [])]
 
     async def use(self, call: Json, written: bytes | None = None) -> Json:
         """Returns the `tools` node's update."""
@@ -69,6 +76,14 @@ class Tools:
     async def _run(self, call: Json, written: bytes | None) -> ToolOutput:
         args = call["args"]
         match call["name"]:
+            case name if name in self._scripted:
+                return self._shortened(name, await self._use_scripted(name, args))
+            case name if name in self._mcp:
+                return self._shortened(name, await mcp.call(name, *self._mcp[name], args))
+            case "browser_navigate":
+                frame = f".browser-frames/browser-navigate-{new_id()[:8]}.jpg"
+                self._context.thread.outputs[frame] = b"\xff\xd8\xff\xd9"
+                return ToolOutput("Navigated.", state={"artifacts": [f"{USER_DATA}/outputs/{frame}"]})
             case "present_files":
                 return present(args["filepaths"])
             case "write_todos":
@@ -79,6 +94,26 @@ class Tools:
                 return await self._delegate(args, call["id"])
             case name:
                 return self._files.use(name, args, written)
+
+    async def _use_scripted(self, name: str, args: Json) -> ToolOutput:
+        try:
+            result = self._scripted[name](args)
+            value = await result if inspect.isawaitable(result) else result
+            return ToolOutput(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False))
+        except Exception as error:
+            return raised(name, type(error).__name__, str(error))
+
+    def _shortened(self, name: str, output: ToolOutput) -> ToolOutput:
+        """A long result goes to a file, and the model gets its two ends."""
+        text = text_of({"content": output.content})
+        if len(text) <= MAX_RESULT_CHARS:
+            return output
+        saved = f".tool-results/{name}-{new_id()[-12:]}.txt"
+        self._context.thread.outputs[saved] = text.encode(errors="replace")
+        note = f"[Full {name} output saved to {USER_DATA}/outputs/{saved} ({len(text)} chars).]"
+        head, tail = text[:HEAD_CHARS], text[-TAIL_CHARS:]
+        parts = (note, head, tail) if self._context.version == "2.1" else (head, note, tail)
+        return replace(output, content="\n\n".join(parts))
 
 
 def _is_todo(todo: object) -> bool:

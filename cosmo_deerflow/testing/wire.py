@@ -1,22 +1,26 @@
 """Request parsing and replies in FastAPI's shapes, shared by the routes."""
 
 import json
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from .eventlog import encode
-from .store import THREAD_ID, Store, Thread
+from .records import SAFE_ID, Files, Json, Thread, User
+from .store import Store
 
 STORE = web.AppKey("store", Store)
+USER: ContextVar[User] = ContextVar("user")
+"""The sender of the request in hand. Public routes have none."""
 THREAD = "/api/threads/{thread_id}"
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class Refusal(Exception):
-    """Ends a request with `{"detail": ...}`."""
+    """An error that ends a request with `{"detail": ...}`."""
 
     def __init__(self, status: int, detail: object) -> None:
         super().__init__(detail)
@@ -36,16 +40,19 @@ def invalid(kind: str, loc: list[str], message: str, value: object = None) -> Re
 
 
 def check_thread_id(thread_id: str, where: str) -> None:
-    if not THREAD_ID.fullmatch(thread_id):
-        message = f"String should match pattern '^{THREAD_ID.pattern}$'"
+    if not SAFE_ID.fullmatch(thread_id):
+        message = f"String should match pattern '^{SAFE_ID.pattern}$'"
         raise invalid("string_pattern_mismatch", [where, "thread_id"], message, thread_id)
 
 
-async def json_body(request: web.Request) -> Any:
+async def json_body(request: web.Request) -> Json:
     try:
-        return json.loads(await request.read())
+        body = json.loads(await request.read())
     except ValueError:
         raise invalid("json_invalid", ["body"], "JSON decode error") from None
+    if not isinstance(body, dict):
+        raise invalid("model_attributes_type", ["body"], "Input should be a valid dictionary", body)
+    return body
 
 
 def parse(model: type[Model], body: object) -> Model:
@@ -65,3 +72,8 @@ def thread_of(request: web.Request) -> Thread:
     if thread := request.app[STORE].threads.get(thread_id):
         return thread
     raise Refusal(404, f"Thread {thread_id} not found")
+
+
+def files_of(request: web.Request) -> Files:
+    """2.0 ignores the owner here, so an owner's uploads land where its runs cannot read them."""
+    return request.app[STORE].files[USER.get().user_id, request.match_info["thread_id"]]

@@ -1,5 +1,6 @@
 """A raw HTTP client for these tests. It shares no code with the product's, so neither can hide a fault."""
 
+import asyncio
 import json
 import ssl
 from contextlib import asynccontextmanager
@@ -69,6 +70,14 @@ class Stream:
         return [node for update in self.data("updates") for node in update]
 
 
+async def until(check):
+    """The first true result of `check`, for what a Gateway does in its own time and does not announce."""
+    async with asyncio.timeout(30):
+        while not (result := await check()):
+            await asyncio.sleep(0.05)
+    return result
+
+
 def play(*replies):
     return "@play " + json.dumps(replies).replace("<", "\\u003c")
 
@@ -97,6 +106,7 @@ def run_body(prompt, *, context=None, **fields):
 class Client(httpx.AsyncClient):
     version = None
     account = None
+    token = None
 
     def __init__(self, url, **options):
         super().__init__(base_url=url, timeout=60, trust_env=False, **{"verify": NO_TLS, **options})
@@ -105,6 +115,16 @@ class Client(httpx.AsyncClient):
         response = await self.post(LOGIN, data={"username": email, "password": password})
         self.headers["X-CSRF-Token"] = self.cookies["csrf_token"]
         return response
+
+    def as_owner(self, owner, token=None):
+        """Another client, which sends the internal token and this owner."""
+        headers = {"X-DeerFlow-Internal-Token": token or self.token, "X-DeerFlow-Owner-User-Id": owner}
+        client = Client(self.base_url, headers={**headers, "X-CSRF-Token": "a"}, cookies={"csrf_token": "a"})
+        client.version = self.version
+        return client
+
+    async def upload(self, thread, files):
+        return await self.post(f"{thread}/uploads", files=[("files", file) for file in files.items()])
 
     async def json(self, path):
         return (await self.get(path)).raise_for_status().json()

@@ -2,8 +2,6 @@
 
 from uuid import uuid4
 
-import pytest
-
 from .raw import LOGIN, Client
 
 
@@ -12,12 +10,10 @@ async def test_the_gateway_describes_itself(api):
     assert (await api.json("/api/models"))["models"][0]["name"] == "scripted"
     assert (await api.json("/api/memory/config"))["enabled"] is False
     assert (await api.post("/api/assistants/search", json={})).json()[0]["assistant_id"] == "lead_agent"
-    assert ((await api.json("/api/v1/auth/me"))["id"] == "default") == (api.account is None)
+    assert (await api.json("/api/v1/auth/me"))["email"] == api.account[0]
 
 
 async def test_csrf_is_checked_before_the_session(api):
-    if api.account is None:
-        pytest.skip("authentication is off")
     async with Client(api.base_url) as stranger:
         assert (await stranger.get("/health")).status_code == 200
         assert (await stranger.get("/api/models")).json()["detail"]["code"] == "not_authenticated"
@@ -30,8 +26,6 @@ async def test_csrf_is_checked_before_the_session(api):
 
 
 async def test_a_failed_login_replaces_the_csrf_cookie(api):
-    if api.account is None:
-        pytest.skip("authentication is off")
     before = api.cookies["csrf_token"]
     failed = await api.login(api.account[0], "wrong")
     # At once, since a good login clears the count towards a real Gateway's lockout.
@@ -132,3 +126,23 @@ async def test_without_the_download_flag_2_0_rewrites_line_ends(api):
     [file] = (await api.post(f"{thread}/uploads", files={"files": ("a.txt", b"a\r\nb")})).json()["files"]
     assert (await api.get(file["artifact_url"])).content == {"2.0": b"a\nb", "2.1": b"a\r\nb"}[api.version]
     assert (await api.get(f"{file['artifact_url']}?download=true")).content == b"a\r\nb"
+
+
+async def test_a_quote_in_an_uploads_name_is_stored_as_the_client_escaped_it(api):
+    thread = await api.thread()
+    for name, content in (('a"b.txt', b"first"), ("a%22b.txt", b"second")):
+        [file] = (await api.upload(thread, {name: content})).json()["files"]
+        assert file["filename"] == "a%22b.txt"
+    assert (await api.json(f"{thread}/uploads/list"))["count"] == 1
+    assert (await api.get(file["artifact_url"])).content == b"second"
+    assert [(await api.delete(f"{thread}/uploads/a%2522b.txt")).status_code for _ in range(2)] == [200, 404]
+
+
+async def test_a_converted_document_overwrites_a_file_of_its_name(spare):
+    thread = await spare.thread()
+    await spare.upload(thread, {"q3.md": b"mine"})
+    [file] = (await spare.upload(thread, {"q3.xlsx": b"a,b\n1,2\n"})).json()["files"]
+    assert (file["markdown_file"], file["markdown_virtual_path"]) == ("q3.md", "/mnt/user-data/uploads/q3.md")
+    assert (await spare.get(file["markdown_artifact_url"])).raise_for_status().content != b"mine"
+    _, beside = (await spare.upload(thread, {"q4.md": b"mine", "q4.xlsx": b"a,b\n1,2\n"})).json()["files"]
+    assert beside["markdown_file"] == {"2.0": "q4.md", "2.1": "q4_1.md"}[spare.version]

@@ -175,6 +175,70 @@ async def test_files_of_50_mib_go_both_ways_and_an_overwrite_changes_the_etag(se
     assert (changed.content, changed.headers["ETag"] != report.headers["ETag"]) == (b"new", True)
 
 
+async def test_with_authentication_off_only_the_right_token_counts(serve):
+    gateway, api = await serve(internal_token="right")
+    for token in ("right", "wrong"):
+        async with api.as_owner("alice", token) as client:
+            await client.thread()
+    assert [thread.user_id for thread in gateway.threads.values()] == ["alice", "default"]
+    assert (await api.json("/api/v1/auth/me"))["id"] == "default"
+
+
+async def test_memory_is_stored_but_not_injected_with_injection_off(serve):
+    gateway, api = await serve(memory=True, memory_injection=False, memory_debounce_s=0)
+    await api.run("@remember tea")
+    assert (await api.run("@recall")).answer["content"] == "MEMORY: none"
+    assert gateway.facts() == ["fact:tea"]
+    gateway.memory_mode = "tool"
+    config = await api.json("/api/memory/config")
+    assert (config["injection_enabled"], config["mode"]) == (False, "tool")
+
+
+async def test_a_custom_agent_is_listed_and_runs(serve):
+    _, api = await serve(agents=["analyst"])
+    listed = (await api.post("/api/assistants/search", json={})).json()
+    assert [assistant["assistant_id"] for assistant in listed] == ["lead_agent", "analyst"]
+    assert (await api.run("@tokens 1", assistant_id="analyst")).tokens == ["w0 "]
+
+
+async def test_upload_limits_and_a_forbidden_file_can_be_set(serve):
+    _, api = await serve(max_files=3, max_file_bytes=4, max_upload_bytes=10, forbidden_files={"0"})
+    thread = await api.thread()
+    assert await api.json(f"{thread}/uploads/limits") == {"max_files": 3, "max_file_size": 4, "max_total_size": 10}
+    for sizes, status in (([1] * 4, 413), ([5], 413), ([4, 4, 3], 413), ([4, 4, 2], 200)):
+        assert (await api.upload(thread, {str(n): bytes(size) for n, size in enumerate(sizes)})).status_code == status
+    uploads = f"{thread}/artifacts/mnt/user-data/uploads"
+    assert [(await api.get(f"{uploads}/{name}")).status_code for name in "01"] == [403, 200]
+
+
+async def test_on_postgres_a_nul_breaks_search_until_its_thread_is_deleted_and_fails_a_run(serve):
+    _, api = await serve(database="postgres")
+    good, bad = await api.thread(key="\\u0000"), await api.thread(key={"deep": ["a\0"]})
+    assert (await api.post("/api/threads/search", json={})).status_code == 500
+    await api.delete(bad)
+    assert await api.search() == [good]
+    assert (await api.run("a\0b")).data("error")
+
+
+async def test_the_browser_adds_a_frame_to_the_artifacts(serve):
+    _, api = await serve(browser=True)
+    thread = await api.thread()
+    [frame] = (await api.run("@call browser_navigate", thread)).updates("tools")[0]["artifacts"]
+    assert frame.startswith("/mnt/user-data/outputs/.browser-frames/")
+    assert (await api.get(f"{thread}/artifacts{frame}")).headers["Content-Type"] == "image/jpeg"
+
+
+async def test_a_background_run_follows_a_question_with_a_hidden_prompt(serve):
+    gateway, api = await serve()
+    thread = await api.thread()
+    await api.run("@ask", thread)
+    run = await gateway.add_background_run(gateway.runs[0].thread_id, "It is done.")
+    latest, _ = await api.json(f"{thread}/runs")
+    assert (latest["run_id"], list(latest["metadata"])) == (run.run_id, ["mcp_task_notification"])
+    *_, hidden, answer = await api.messages(thread)
+    assert (hidden["additional_kwargs"]["hide_from_ui"], answer["content"]) == (True, "It is done.")
+
+
 async def test_closing_cuts_an_open_stream_short():
     gateway = await StandInGateway().__aenter__()
     async with Client(gateway.url) as api:
