@@ -4,13 +4,14 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import httpx
 
 from cosmo_deerflow.errors import BadSetting, LoginFailed, quoted
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
+Flow = AsyncGenerator[httpx.Request, httpx.Response]
 LOCKOUT_PAUSE_S = 30
 _CSRF = secrets.token_hex(16)  # the Gateway only compares the header with the cookie, so any pair will do
 
@@ -25,7 +26,7 @@ def wants_login(response: httpx.Response) -> bool:
     return response.status_code == 401 or (response.status_code == 403 and b"CSRF" in response.content)
 
 
-class TokenUser:
+class TokenUser(httpx.Auth):
     """A DeerFlow user, for whom the internal token speaks."""
 
     def __init__(self, options: GatewaySettings, user_id: str) -> None:
@@ -33,18 +34,20 @@ class TokenUser:
             raise BadSetting("Acting as a DeerFlow user needs deerflow_token")
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", user_id):  # any other fails in the run
             raise BadSetting(f"{quoted(user_id)} is not the id of a DeerFlow user: give the id, not the email")
-        self.headers = {
+        self._headers = {
             "X-DeerFlow-Internal-Token": options.deerflow_token.get_secret_value(),
             "X-DeerFlow-Owner-User-Id": user_id,
             "Cookie": f"csrf_token={_CSRF}",
             "X-CSRF-Token": _CSRF,
         }
 
-    async def renew(self, refused: dict[str, str]) -> None:
-        raise LoginFailed("DeerFlow rejected deerflow_token: it must be the Gateway's DEER_FLOW_INTERNAL_AUTH_TOKEN")
+    async def async_auth_flow(self, request: httpx.Request) -> Flow:
+        request.headers.update(self._headers)
+        if (yield request).status_code == 401:
+            raise LoginFailed("DeerFlow rejected deerflow_token: it must be its DEER_FLOW_INTERNAL_AUTH_TOKEN")
 
 
-class Login:
+class Login(httpx.Auth):
     """The service's own login. It logs in when the Gateway asks, once however many requests were refused.
 
     A rejected password is never sent again: DeerFlow counts bad logins per address without decay,
@@ -58,20 +61,30 @@ class Login:
         self._post_form = post_form
         self._lock = asyncio.Lock()
         self._refusal: tuple[str, float] | None = None  # why, and until when it stands
-        self.headers: dict[str, str] = {}
+        self._headers: dict[str, str] = {}
         cookie, csrf = options.deerflow_cookie, options.deerflow_csrf_token
         if cookie or csrf:
             cookies = _cookies(cookie.get_secret_value().split(";") if cookie else [])
             self._use(cookies | ({"csrf_token": csrf.get_secret_value()} if csrf else {}))
 
+    async def async_auth_flow(self, request: httpx.Request) -> Flow:
+        request.headers.update(sent := self._headers)
+        response = yield request
+        if response.status_code in (401, 403):
+            await response.aread()
+        if wants_login(response):
+            await self._renew(sent)
+            request.headers.update(self._headers)
+            yield request
+
     def _use(self, cookies: dict[str, str]) -> None:
         csrf = cookies.setdefault("csrf_token", _CSRF)
-        self.headers = {"Cookie": "; ".join(f"{k}={v}" for k, v in cookies.items()), "X-CSRF-Token": csrf}
+        self._headers = {"Cookie": "; ".join(f"{k}={v}" for k, v in cookies.items()), "X-CSRF-Token": csrf}
 
-    async def renew(self, refused: dict[str, str]) -> None:
+    async def _renew(self, refused: dict[str, str]) -> None:
         """Replace the `refused` headers, unless another request already has."""
         async with self._lock:
-            if self.headers is not refused:
+            if self._headers is not refused:
                 return
             if self._refusal and time.monotonic() < self._refusal[1]:
                 raise LoginFailed(self._refusal[0])

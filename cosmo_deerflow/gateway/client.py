@@ -5,7 +5,7 @@ import io
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -14,8 +14,9 @@ from pydantic import JsonValue
 
 from cosmo_deerflow.errors import BadInput, GatewayError, quoted
 from cosmo_deerflow.gateway import wire
-from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Http, HttpStatusError, TransportError
+from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Arguments, Http, HttpStatusError, TransportError
 from cosmo_deerflow.gateway.names import stored_name
+from cosmo_deerflow.gateway.transport import NEW_CONNECTION, PAUSE
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,11 @@ class Stream:
     def run_id(self) -> str:
         return str(self.response.headers.get("content-location", "").partition("/runs/")[2])
 
+    def pause_until(self, when: float) -> None:
+        """Leaves what arrives in the socket until that time of the event loop."""
+        if pause := self.response.extensions.get(PAUSE):
+            pause(when)
+
     async def aclose(self) -> None:
         await self.response.aclose()
 
@@ -92,7 +98,7 @@ class Gateway:
             f"{self.http.origin} did not answer as DeerFlow's Gateway does ({what}): check deerflow_url and its proxy"
         )
 
-    async def _json(self, shape: type[T], method: str, path: str, **request: Any) -> T:
+    async def _json(self, shape: type[T], method: str, path: str, **request: Unpack[Arguments]) -> T:
         response = await self.http.request(method, path, **request)
         if "html" in response.headers.get("content-type", ""):
             raise self._not_deerflow("an HTML page")
@@ -104,7 +110,7 @@ class Gateway:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._not_deerflow("unexpected JSON") from error
 
-    async def _unless_missing(self, shape: type[T], method: str, path: str, **request: Any) -> T | None:
+    async def _unless_missing(self, shape: type[T], method: str, path: str, **request: Unpack[Arguments]) -> T | None:
         try:
             return await self._json(shape, method, path, **request)
         except HttpStatusError as error:
@@ -224,18 +230,18 @@ class Gateway:
         return [entry for entry in entries if entry.event_type == event_type]
 
     async def cancel(self, thread_id: str, run_id: str) -> None:
-        await self.http.request("POST", f"{_run(thread_id, run_id)}/cancel?wait=true")
+        await self.http.request("POST", f"{_run(thread_id, run_id)}/cancel?wait=true", headers=NEW_CONNECTION)
 
     async def start_run(self, thread_id: str, body: Mapping[str, object]) -> Stream:
         """Sent once: a repeat would start a second run."""
         return await self._stream("POST", f"{_thread(thread_id)}/runs/stream", json=body)
 
     async def join(self, thread_id: str, run_id: str, after: str | None, timeout_s: float | None) -> Stream:
-        headers = {"Last-Event-ID": after} if after else {}
+        headers = NEW_CONNECTION | ({"Last-Event-ID": after} if after else {})
         return await self._stream("GET", f"{_run(thread_id, run_id)}/join", headers=headers, timeout_s=timeout_s)
 
-    async def _stream(self, method: str, path: str, **request: Any) -> Stream:
-        response = await self.http.once(method, path, stream=True, **request)
+    async def _stream(self, method: str, path: str, **request: Unpack[Arguments]) -> Stream:
+        response = await self.http.once(method, path, **(request | {"stream": True}))
         kind = response.headers.get("content-type", "")
         if not kind.startswith("text/event-stream"):
             await response.aclose()

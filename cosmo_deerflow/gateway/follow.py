@@ -12,6 +12,7 @@ from msgspec import UNSET
 from cosmo_deerflow.errors import BadInput, BridgeError, ModelFailed, RunCancelled, RunFailed, Unreachable, one_line
 from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.http import HttpStatusError, TransportError
+from cosmo_deerflow.gateway.pacing import Pacer
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.stream import cuts
 from cosmo_deerflow.gateway.stream.decoder import Decoder
@@ -25,6 +26,8 @@ from cosmo_deerflow.usage import Usage
 
 PATIENCE_S = 20
 MIN_TRIES = 3
+LONGEST_WAIT_S = 2
+OTHER_WORKER_WAIT_S = 0.2
 # A finished run's buffer replays at once. When it has expired, 2.0 sends only heartbeats.
 REPLAY_TIMEOUT_S = 2
 Recall = Callable[[], Awaitable[Values | None]]
@@ -45,21 +48,21 @@ class _Patience:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.failures = 0
+        self._failures = 0
         self._since = 0.0
 
     def renew(self) -> None:
-        self.failures = 0
+        self._failures = 0
 
-    async def wait_or_raise(self, error: BridgeError) -> None:
-        self.failures += 1
-        if self.failures == 1:
+    async def wait_or_raise(self, error: BridgeError, longest_wait_s: float) -> None:
+        self._failures += 1
+        if self._failures == 1:
             self._since = time.monotonic()
             return
-        if self.failures >= MIN_TRIES and time.monotonic() - self._since > self._seconds:
+        if self._failures >= MIN_TRIES and time.monotonic() - self._since > self._seconds:
             self.renew()
             raise Unreachable(f"The run's stream was cut short, and could not be rejoined: {error}") from error
-        await asyncio.sleep(min(0.05 * 2**self.failures, 2))
+        await asyncio.sleep(min(0.05 * 2 ** min(self._failures, 10), longest_wait_s))
 
 
 class Follower:
@@ -135,12 +138,14 @@ class Follower:
                     raise TransportError("its stream ended, yet DeerFlow lists it as running", sent=True)
                 stream = await self._rejoin(run)
             except TransportError as error:
-                await self._patience.wait_or_raise(error)
+                await self._patience.wait_or_raise(error, LONGEST_WAIT_S)
             except HttpStatusError as error:
                 # 409 comes from a worker that does not hold the run; another try may reach the one that does.
                 if error.status not in (404, 409, 429, 500):
                     raise
-                await self._patience.wait_or_raise(error)
+                await self._patience.wait_or_raise(
+                    error, OTHER_WORKER_WAIT_S if error.status == 409 else LONGEST_WAIT_S
+                )
 
     async def _tell(self, events: list[Event]) -> None:
         if events:
@@ -160,12 +165,15 @@ class Follower:
         return await self._gateway.join(*self._ids, self._decoder.resume_id, timeout_s)
 
     async def _read(self, stream: Stream) -> None:
-        decoder, reader = self._decoder, FrameReader()
+        decoder, reader, pacer, clock = self._decoder, FrameReader(), Pacer(), asyncio.get_running_loop().time
         async with aclosing(stream):
             try:
                 async for data in stream.body:
                     before, frames = decoder.position, reader.feed(data)
-                    if events := decoder.feed(frames):
+                    events = decoder.feed(frames)
+                    if when := pacer.next_read_at(clock(), len(data), in_message=decoder.in_message):
+                        stream.pause_until(when)
+                    if events:
                         await self._emit(events)
                     if decoder.ended:
                         return

@@ -4,9 +4,10 @@ import asyncio
 import copy
 import time
 from base64 import b64encode
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, suppress
+from http.cookiejar import CookieJar
+from typing import IO, TypedDict, Unpack
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -15,7 +16,7 @@ from pydantic_core import to_json
 from cosmo_deerflow.errors import GatewayError, LoginFailed, Unreachable
 from cosmo_deerflow.gateway.auth import Login, TokenUser, wants_login
 from cosmo_deerflow.gateway.scrub import scrub
-from cosmo_deerflow.gateway.transport import AiohttpTransport
+from cosmo_deerflow.gateway.transport import AiohttpTransport, environment_proxy
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
 RETRY_DELAYS_S = (0.1, 0.5, 1.5)
@@ -33,6 +34,8 @@ class TransportError(Unreachable):
 
 
 class HttpStatusError(GatewayError):
+    """The Gateway, or a proxy, refused a request."""
+
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(f"DeerFlow answered HTTP {status}: {detail}", recoverable=status in (429, 500))
         self.status = status
@@ -40,16 +43,22 @@ class HttpStatusError(GatewayError):
 
 
 class _FieldProblem(BaseModel):
+    """One of the reasons for a 422."""
+
     loc: list[str | int] = []
     msg: str = ""
 
 
 class _Coded(BaseModel):
+    """The reason for a 401."""
+
     message: str = ""
     code: str = ""
 
 
 class _ErrorBody(BaseModel):
+    """The body of the Gateway's refusals."""
+
     detail: str | list[_FieldProblem] | _Coded
 
 
@@ -69,116 +78,134 @@ def _detail(response: httpx.Response) -> str:
     return response.reason_phrase
 
 
+class Arguments(TypedDict, total=False):
+    """What a request may have beside its method and path."""
+
+    json: object
+    data: Mapping[str, str]
+    files: Sequence[tuple[str, tuple[str, IO[bytes]]]]
+    headers: Mapping[str, str]
+    timeout_s: float | None
+    stream: bool  # a successful response's body is left unread, and the caller closes it
+
+
+class _Pool:
+    """The one client, which every user shares. `reachable` is what the last request saw, None before the first."""
+
+    def __init__(self, options: GatewaySettings, transport: httpx.AsyncBaseTransport | None) -> None:
+        url = httpx.URL(options.deerflow_url.get_secret_value())
+        proxy = environment_proxy(url)
+        self.reachable: bool | None = None
+        self.route = ""  # for errors
+        if proxy:
+            self.route = f", through the proxy {proxy.netloc.decode()} in {url.scheme.upper()}_PROXY (see NO_PROXY)"
+        self.transport = transport or AiohttpTransport(options.deerflow_ca_file, proxy)
+        headers = {"Accept-Encoding": "identity"}
+        if url.userinfo:  # for a proxy that wants a login of its own
+            headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
+        self.client = httpx.AsyncClient(
+            transport=self.transport,
+            headers=headers,
+            timeout=options.deerflow_timeout_s,
+            cookies=_NoCookies(),
+        )
+
+
+class _NoCookies(CookieJar):
+    """A jar that stays empty, so that the login's cookies never go with another user's request."""
+
+    def extract_cookies(self, response: object, request: object) -> None:
+        pass
+
+
 class Http:
-    """The one pooled client. `reachable` is what the last request saw, None before the first."""
+    """Requests as the login, or as one user."""
 
     def __init__(self, options: GatewaySettings, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        url = httpx.URL(options.deerflow_url.get_secret_value())
         self.origin = options.deerflow_origin
         self.timeout_s = options.deerflow_timeout_s
         self._options = options
-        self._root = self
-        self._reachable: bool | None = None
-        self._transport = transport or AiohttpTransport(url, options.deerflow_ca_file)
-        self._headers = {"Accept-Encoding": "identity"}
-        if url.userinfo:  # for a proxy that wants a login of its own
-            self._headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
-        self._login: Login | TokenUser = Login(options, self._post_login)
+        self._pool = _Pool(options, transport)
+        self._auth: httpx.Auth = Login(options, self._post_login)
 
     @property
     def reachable(self) -> bool | None:
-        return self._root._reachable
+        return self._pool.reachable
 
     def as_user(self, user_id: str) -> "Http":
         other = copy.copy(self)
-        other._login = TokenUser(self._options, user_id)
+        other._auth = TokenUser(self._options, user_id)
         return other
 
     async def aclose(self) -> None:
         """Drops the connections. A later request opens new ones."""
-        await self._transport.aclose()
+        await self._pool.transport.aclose()
 
-    async def request(self, method: str, path: str, **request: Any) -> httpx.Response:
-        """For a request that is safe to repeat. Takes what `once` takes."""
+    async def request(self, method: str, path: str, **arguments: Unpack[Arguments]) -> httpx.Response:
+        """As `once`, for a request that is safe to repeat."""
         give_up_at = time.monotonic() + 1.5 * self.timeout_s
         for delay_s in RETRY_DELAYS_S:
             try:
-                return await self.once(method, path, **request)
+                return await self.once(method, path, **arguments)
             except TransportError:
                 if time.monotonic() > give_up_at:
                     raise
             await asyncio.sleep(delay_s)
-        return await self.once(method, path, **request)
+        return await self.once(method, path, **arguments)
 
-    async def once(
-        self,
-        method: str,
-        path: str,
-        *,
-        json: object = None,
-        headers: dict[str, str] | None = None,
-        **request: Any,
-    ) -> httpx.Response:
-        """A successful response. With `stream=True` its body is unread, and the caller closes it."""
-        headers = headers or {}
-        if json is not None:
-            headers = headers | {"Content-Type": "application/json"}
-            request["content"] = to_json(json)
-        session = self._login.headers
-        response = await self._send(method, path, headers=headers | session, **request)
+    async def once(self, method: str, path: str, **arguments: Unpack[Arguments]) -> httpx.Response:
+        """A successful response."""
+        response = await self._send(method, path, self._auth, arguments)
         if wants_login(response):
-            await self._login.renew(session)
-            response = await self._send(method, path, headers=headers | self._login.headers, **request)
-            if wants_login(response):
-                raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}")
+            raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}")
         if not response.is_success:
-            raise HttpStatusError(response.status_code, _detail(response))
+            # A forward proxy's refusal is a page, where DeerFlow's is JSON.
+            route = "" if "json" in response.headers.get("content-type", "") else self._pool.route
+            raise HttpStatusError(response.status_code, _detail(response) + route)
         return response
 
     async def body(self, response: httpx.Response) -> AsyncIterator[bytes]:
         try:
-            assert isinstance(response.stream, httpx.AsyncByteStream)
-            async for data in response.stream:
+            async for data in response.aiter_bytes():
                 yield data
         except httpx.RequestError as error:
             raise self._no_answer(error) from error
 
     async def _post_login(self, form: dict[str, str]) -> httpx.Response:
         try:
-            return await self._send("POST", "/api/v1/auth/login/local", data=form)
+            return await self._send("POST", "/api/v1/auth/login/local", None, {"data": form})
         except TransportError as error:
             error.sent = False  # the request that needed the login was refused, so nothing was done
             raise
 
-    async def _send(
-        self, method: str, path: str, *, stream: bool = False, timeout_s: float | None = None, **request: Any
-    ) -> httpx.Response:
-        timeout = {"timeout": dict.fromkeys(("connect", "read", "write", "pool"), timeout_s or self.timeout_s)}
+    async def _send(self, method: str, path: str, auth: httpx.Auth | None, arguments: Arguments) -> httpx.Response:
+        pool, json, headers = self._pool, arguments.get("json"), arguments.get("headers", {})
+        request = pool.client.build_request(
+            method,
+            self.origin + path,
+            content=None if json is None else to_json(json),
+            data=arguments.get("data"),
+            files=arguments.get("files"),
+            headers=headers if json is None else {**headers, "Content-Type": "application/json"},
+            timeout=arguments.get("timeout_s") or self.timeout_s,
+        )
         try:
-            request["headers"] = self._headers | request.get("headers", {})
-            built = httpx.Request(method, self.origin + path, extensions=timeout, **request)
-            # Straight to the transport: httpx's client adds cookies and redirects, which we do not want.
-            response = await self._transport.handle_async_request(built)
-            if not (stream and response.is_success):
-                try:
+            response = await pool.client.send(request, auth=auth, stream=arguments.get("stream", False))
+            if not response.is_success:
+                async with aclosing(response):
                     await response.aread()
-                finally:
-                    await response.aclose()
         except httpx.RequestError as error:
-            self._root._reachable = False
+            pool.reachable = False
             raise self._no_answer(error) from error
-        self._root._reachable = response.status_code not in PROXY_FAILURES
-        if not self.reachable:
-            raise TransportError(
-                f"DeerFlow's Gateway at {self.origin} is unreachable: HTTP {response.status_code} from it or its proxy",
-                sent=True,
-                timed_out=response.status_code == 504,
-            )
+        pool.reachable = response.status_code not in PROXY_FAILURES
+        if not pool.reachable:
+            cause = f"HTTP {response.status_code} from it or its proxy"
+            raise TransportError(self._unreachable(cause), sent=True, timed_out=response.status_code == 504)
         return response
 
     def _no_answer(self, error: httpx.RequestError) -> TransportError:
-        return TransportError(
-            f"DeerFlow's Gateway at {self.origin} is unreachable: {error}",
-            sent=not isinstance(error, httpx.ConnectError),
-            timed_out=isinstance(error, httpx.TimeoutException),
-        )
+        sent, timed_out = not isinstance(error, httpx.ConnectError), isinstance(error, httpx.TimeoutException)
+        return TransportError(self._unreachable(str(error)), sent=sent, timed_out=timed_out)
+
+    def _unreachable(self, cause: str) -> str:
+        return f"DeerFlow's Gateway at {self.origin} is unreachable{self._pool.route}: {cause}"

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from cosmo_deerflow.errors import BadInput, BridgeError, Busy, StopFailed, Unreachable
 from cosmo_deerflow.gateway.client import Gateway, Stream
@@ -14,11 +13,12 @@ from cosmo_deerflow.gateway.wire import RunInfo
 # A run can appear some seconds after its request was lost.
 LOOK_S = 6
 LOOK_EVERY_S = 0.25
-CANCEL_DELAYS_S = (0, 0.1, 0.3, 0.6, 1, 2)
+# Many quick tries, since each reaches the worker that holds the run only by chance.
+CANCEL_DELAYS_S = (0, *[0.05] * 20, 0.5, 1, 1.5)
 
 
 class Launch:
-    """`is_ours` knows the run by a tag in its metadata: the Gateway has no idempotency key."""
+    """The start of one run. `is_ours` knows the run by a tag in its metadata: the Gateway has no idempotency key."""
 
     def __init__(self, gateway: Gateway, thread_id: str, is_ours: Callable[[RunInfo], bool]) -> None:
         self.thread_id = thread_id
@@ -27,7 +27,7 @@ class Launch:
         self._is_ours = is_ours
         self._may_exist = False
 
-    async def start(self, body: Mapping[str, Any]) -> Stream | None:
+    async def start(self, body: Mapping[str, object]) -> Stream | None:
         """Sets `run_id`. Returns the run's stream, unless that was lost and must be joined."""
         delays_s = list(RETRY_DELAYS_S)
         while True:

@@ -1,7 +1,8 @@
 """An httpx transport on aiohttp.
 
-httpx's own pool scans every connection for every request, and parses HTTP in Python. With hundreds
-of open streams that is most of the host's CPU.
+httpx's own pool scans every connection for every request, and parses HTTP in Python. httpx-aiohttp
+gives no way to the socket, which pacing needs, and reports a request that was sent and then cut as
+ConnectError, which would make it look safe to start a run again. docs/performance.md has the figures.
 """
 
 import asyncio
@@ -19,26 +20,54 @@ from cosmo_deerflow.errors import BadSetting
 # Below uvicorn's 5 s, so that a run is never started on a connection that the Gateway is closing.
 KEEPALIVE_S = 3
 READ_BUFFER_BYTES = 128 * 1024
+NEW_CONNECTION = {"Connection": "close"}
+"""With these headers a request gets a connection of its own, and so may reach another worker."""
+PAUSE = "pause_reading_until"
+"""The response extension that leaves the socket unread until a time of the event loop."""
 
 
-def _translated(error: Exception) -> httpx.TransportError:
+def environment_proxy(origin: httpx.URL) -> httpx.URL | None:
+    """The proxy that HTTP_PROXY or HTTPS_PROXY, and NO_PROXY, give for `origin`."""
+    is_direct = origin.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(origin.netloc.decode())
+    if is_direct or not (named := getproxies().get(origin.scheme)):
+        return None
+    try:
+        proxy = httpx.URL(named if "://" in named else f"http://{named}")
+    except httpx.InvalidURL:
+        proxy = httpx.URL()
+    if proxy.scheme not in ("http", "https") or not proxy.host:
+        raise BadSetting(
+            f"{origin.scheme.upper()}_PROXY must be an http:// or https:// URL: correct it, "
+            f"or add {origin.host} to NO_PROXY"
+        )
+    return proxy
+
+
+def _translated(error: Exception, *, proxied: bool = False) -> httpx.TransportError:
     """ConnectError means that the request was never sent. aiohttp's own text may quote the URL."""
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return httpx.ConnectError("its certificate is not trusted; set deerflow_ca_file")
-    if isinstance(error, aiohttp.ClientSSLError):
-        return httpx.ConnectError("the TLS handshake failed")
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return httpx.ConnectError("the host name is unknown")
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        return httpx.ConnectError("nothing accepts connections there")
-    if isinstance(error, TimeoutError):
-        return httpx.ReadTimeout("it stopped answering")
-    if isinstance(error, aiohttp.ClientResponseError):
-        return httpx.RemoteProtocolError("its answer is not HTTP")
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return httpx.ConnectError("its certificate is not trusted; set deerflow_ca_file")
+        case aiohttp.ClientSSLError():
+            return httpx.ConnectError("the TLS handshake failed")
+        case aiohttp.ClientHttpProxyError():
+            return httpx.ConnectError(f"the proxy refused the connection with HTTP {error.status}")
+        case aiohttp.ClientConnectorDNSError():
+            return httpx.ConnectError(f"the {'proxy' if proxied else 'host'} name is unknown")
+        case aiohttp.ClientConnectorError() | aiohttp.ConnectionTimeoutError():
+            return httpx.ConnectError(
+                "the proxy gave no connection" if proxied else "nothing accepts connections there"
+            )
+        case TimeoutError():
+            return httpx.ReadTimeout("it stopped answering")
+        case aiohttp.ClientResponseError():
+            return httpx.RemoteProtocolError("its answer is not HTTP")
     return httpx.ReadError("the connection was cut")
 
 
 class _Body(httpx.AsyncByteStream):
+    """A response's body, in pieces as large as the socket gave them."""
+
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
 
@@ -49,51 +78,69 @@ class _Body(httpx.AsyncByteStream):
         except (aiohttp.ClientError, OSError) as error:
             raise _translated(error) from error
 
+    def pause_until(self, when: float) -> None:
+        connection = self._response.connection  # None once the whole body has come
+        if connection and (socket := connection.transport) and socket.is_reading():
+            socket.pause_reading()
+            asyncio.get_running_loop().call_at(when, _resume, socket)
+
     async def aclose(self) -> None:
         self._response.release()
 
 
-class AiohttpTransport(httpx.AsyncBaseTransport):
-    """Serves one origin. The pool has no cap, so open streams never starve a cancel: the limits on
-    runs and followers are what bounds it."""
+def _resume(socket: asyncio.Transport) -> None:
+    if not socket.is_closing():
+        socket.resume_reading()
 
-    def __init__(self, origin: httpx.URL, ca_file: Path | None = None) -> None:
+
+class AiohttpTransport(httpx.AsyncBaseTransport):
+    """Connections to one origin. The pool has no cap, so open streams never starve a cancel: the
+    limits on runs and followers are what bounds it."""
+
+    def __init__(self, ca_file: Path | None, proxy: httpx.URL | None) -> None:
         try:
             self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         except OSError as error:
             raise BadSetting(f"deerflow_ca_file: {ca_file} is not a readable PEM file") from error
-        is_local = origin.host in ("localhost", "127.0.0.1", "::1")
-        self._proxy = None if is_local or proxy_bypass(origin.host) else getproxies().get(origin.scheme)
-        self._session: aiohttp.ClientSession | None = None
+        self._proxy = str(proxy) if proxy else None
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}  # by whether they keep connections
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        # A script may call the Neuron under one `asyncio.run` after another.
-        if self._session is None or self._loop is not asyncio.get_running_loop():
-            self._loop = asyncio.get_running_loop()
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S, ssl=self._tls or True),
+    def _session(self, *, pooled: bool) -> aiohttp.ClientSession:
+        if self._loop is not asyncio.get_running_loop():  # a script may call under one `asyncio.run` after another
+            self._loop, self._sessions = asyncio.get_running_loop(), {}
+        if pooled not in self._sessions:
+            keepalive_s = KEEPALIVE_S if pooled else None
+            self._sessions[pooled] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, keepalive_timeout=keepalive_s, force_close=not pooled, ssl=self._tls or True
+                ),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
                 read_bufsize=READ_BUFFER_BYTES,
+                proxy=self._proxy,
             )
+        return self._sessions[pooled]
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        headers = request.headers.multi_items()
         timeout_s = request.extensions["timeout"]["read"]
         in_memory = isinstance(request.stream, httpx.ByteStream)
         try:
-            response = await self._session.request(
+            response = await self._session(pooled=("connection", "close") not in headers).request(
                 request.method,
                 URL(str(request.url), encoded=True),
-                headers=request.headers.multi_items(),
+                headers=headers,
                 data=(request.read() or None) if in_memory else request.stream,
                 timeout=aiohttp.ClientTimeout(sock_connect=min(timeout_s, 10), sock_read=timeout_s),
                 allow_redirects=False,
-                proxy=self._proxy,
             )
         except (aiohttp.ClientError, OSError) as error:
-            raise _translated(error) from error
-        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+            raise _translated(error, proxied=self._proxy is not None) from error
+        body = _Body(response)
+        extensions = {PAUSE: body.pause_until}
+        return httpx.Response(response.status, headers=response.raw_headers, stream=body, extensions=extensions)
 
     async def aclose(self) -> None:
-        if self._session is not None:
-            await self._session.close()
-            self._session = None
+        while self._sessions:
+            await self._sessions.popitem()[1].close()

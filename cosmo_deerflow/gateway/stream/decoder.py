@@ -75,6 +75,11 @@ class Decoder:
     def wants_state(self) -> bool:
         return self._sync is Sync.AWAITING_STATE and not self.ended
 
+    @property
+    def in_message(self) -> bool:
+        """The model is in the middle of a message, and has written some of it."""
+        return self._streaming_id is not None
+
     def rejoined(self) -> None:
         self._replayed_to, self._frames_on_connection = self.position, 0
 
