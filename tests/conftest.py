@@ -11,7 +11,7 @@ from hypothesis import settings
 from cosmo_deerflow.settings.loading import ENV_PREFIX, OTHER_ENV_NAMES
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
-from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_TOKEN, REAL_URLS, GatewayAt
+from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_TOKEN, REAL_URLS, TOKEN, GatewayAt
 from tests.harness.hosts import EmbeddedHost
 from tests.harness.processes import Command, NatsServer, StandInProcess
 from tests.harness.signing import SigningNats, recent_nats_server
@@ -80,8 +80,9 @@ def gateway(request):
         yield GatewayAt(request.param, REAL_LOGIN, is_real=True, token=REAL_TOKEN)
         return
     version, _, login = request.param.partition("-")
-    with StandInProcess("--version", version, *(["--login", ":".join(LOGIN)] if login else [])) as process:
-        yield GatewayAt(process.url, LOGIN if login else ("", ""))
+    flags = ["--version", version, "--internal-token", TOKEN, *(["--login", ":".join(LOGIN)] if login else [])]
+    with StandInProcess(*flags) as process:
+        yield GatewayAt(process.url, LOGIN if login else ("", ""), token=TOKEN)
 
 
 @dataclass
