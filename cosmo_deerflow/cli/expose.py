@@ -10,8 +10,8 @@ from cosmo_deerflow.errors import BadSetting, NotFound, quoted
 from cosmo_deerflow.host.process import Process, serve
 from cosmo_deerflow.settings.agent import AgentSettings, require_owner, slug
 from cosmo_deerflow.settings.common import NatsSettings
+from cosmo_deerflow.synadia.commands import PassThrough
 from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
-from cosmo_deerflow.synadia.translator import PassThrough
 from cosmo_deerflow.synapse.registry import census
 
 log = logging.getLogger(__name__)

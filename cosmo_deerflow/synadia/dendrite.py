@@ -2,29 +2,27 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Unpack
 
-from cosmonapse import Dendrite, Signal, Synapse
-from cosmonapse.synapse.base import Subscription
+from cosmonapse import Dendrite, Synapse
 from nats import errors as nats_errors
 from nats.aio.client import Client
 from pydantic import ValidationError
-from synadia_ai.agents import SenderInfo, VerifiedSender
 
 from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks
-from cosmo_deerflow.errors import BadSetting, first_problem
-from cosmo_deerflow.settings.agent import AgentSettings, require_owner, size_as_text, size_in_bytes
-from cosmo_deerflow.synadia.driver import Route
+from cosmo_deerflow.errors import BadSetting, first_problem, nearest, quoted
+from cosmo_deerflow.settings.agent import AgentSettings, require_owner, size_as_text
+from cosmo_deerflow.settings.keywords import AgentKeywords
+from cosmo_deerflow.synadia.commands import PassThrough, Translator
 from cosmo_deerflow.synadia.handler import PromptHandler
-from cosmo_deerflow.synadia.peers import Standby, has_replica
-from cosmo_deerflow.synadia.service import Service
-from cosmo_deerflow.synadia.translator import PassThrough, Translator
-from cosmo_deerflow.synapse.liveness import LivenessProbe
-from cosmo_deerflow.synapse.local import LocalSynapse
-from cosmo_deerflow.synapse.sizes import limit_of
+from cosmo_deerflow.synadia.peers import Standby, has_working_replica
+from cosmo_deerflow.synadia.remote import ADAPTER
+from cosmo_deerflow.synadia.sdk import Service
+from cosmo_deerflow.synapse.driver import NeuronClient
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +30,11 @@ HEARTBEAT_S = 10
 
 
 class SynadiaDendrite(Dendrite):
-    """Serves the Neuron `neuron_id` of a Synapse to Synadia callers on `nc`.
+    """A Dendrite that serves the Neuron `neuron_id` of its Synapse to Synadia callers on `nc`.
 
-    `settings` are those of AgentSettings; `owner` is required. `health` adds fields to heartbeats and
-    status replies, and `metadata` to discovery. Connect `nc` with `max_reconnect_attempts=-1`.
+    `owner` is required. `health` adds fields to heartbeats and status replies, and `metadata` to discovery.
+    Each of `on_failure` gets a label for the caller and the code of a prompt that failed. Connect `nc` with
+    `max_reconnect_attempts=-1`.
     """
 
     def __init__(
@@ -49,41 +48,38 @@ class SynadiaDendrite(Dendrite):
         description: str = "",
         health: Callable[[], Mapping[str, object]] = dict,
         metadata: Mapping[str, str] | None = None,
-        **settings: Any,
+        **settings: Unpack[AgentKeywords],
     ) -> None:
         super().__init__(synapse=synapse, namespace=namespace, dendrite_id="synadia-adapter", auto_bid=False)
+        for name in settings.keys() - AgentSettings.model_fields.keys():
+            raise BadSetting(f"There is no setting {quoted(name)}{nearest(name, AgentSettings.model_fields)}")
         try:
-            self.options = options = AgentSettings.model_validate(settings, extra="forbid")
+            self.options = AgentSettings.model_validate({k: v for k, v in settings.items() if v is not None})
         except ValidationError as error:
             raise BadSetting(first_problem(error)) from None
-        require_owner(options)
-        self.subject = f"agents.prompt.{options.address}"
+        require_owner(self.options)
+        self.subject = f"agents.prompt.{self.options.address}"
+        translator, neuron = translator or PassThrough(), NeuronClient(self, neuron_id)
+        self._prompts = PromptHandler(nc, neuron, self.options, translator)
+        self.on_failure = self._prompts.on_failure
         self._nc = nc
-        self._translator = translator or PassThrough()
         self._description = description or f"The cosmonapse Neuron {neuron_id}"
         self._health = health
-        self._watch = None if isinstance(synapse, LocalSynapse) else LivenessProbe(synapse, namespace, neuron_id)
-        self._metadata = {
-            **({"neuron": f"{namespace}.{neuron_id}"} if self._watch else {}),
-            **(metadata or {}),
-        }
-        route = Route(self, neuron_id, limit_of(synapse), self._watch, options.run_timeout_s, options.query_timeout_s)
-        self.desk = PromptHandler(nc, route, options, self._translator)
-        self._standby = Standby(nc, options.address) if options.session else None
+        origin = {} if neuron.is_local else {"neuron": f"{namespace}.{neuron_id}"}
+        self._metadata = {**ADAPTER, **origin, **translator.metadata, **(metadata or {})}
+        self._can_work = True
+        self._standby = Standby(nc, self.options.address, lambda: self._can_work) if self.options.session else None
         self._service: Service | None = None
         self._retired: list[Service] = []
-        self._signals: Subscription | None = None
+        self._is_serving = False
         self._tasks = BackgroundTasks()
 
     async def start(self) -> None:
-        if self._signals:
+        if self._is_serving:
             return
         await super().start()
-        # One subscription for all types: NATS keeps order only within a subscription.
-        self._signals = await self.synapse.subscribe(f"cosmonapse.{self.namespace}.*", self._on_signal)
-        if self._watch:
-            await self._watch.probe()  # a Neuron that blocks at its first prompt is then known to exist
-        await self.desk.start()
+        self._is_serving = True
+        await self._prompts.start()
         if self._standby:
             await self._standby.listen()
         if not self._standby or await self._standby.is_vacant():
@@ -91,56 +87,63 @@ class SynadiaDendrite(Dendrite):
         if self._standby:
             self._tasks.spawn(self._standby.run(self._serve, self._stand_down))
 
+    async def set_can_work(self, can_work: bool) -> None:
+        """Call after each check of the host's health. While it cannot work and a replica can, it takes no prompt."""
+        self._can_work = can_work
+        if service := self._service:
+            joined = can_work or not await has_working_replica(self._nc, self.options.address, service.instance_id)
+            if service is self._service:
+                await service.set_joined(joined or self._can_work)
+
     async def drain(self) -> None:
         """New prompts go to other replicas, or get 429. Those in flight get `drain_s` to finish."""
         await self._tasks.close()
-        await asyncio.gather(self.desk.drain(), self._hand_over())
+        await asyncio.gather(self._prompts.drain(), self._hand_over())
 
     async def stop(self, reason: str | None = None) -> None:
-        if self._signals:
+        if self._is_serving:
             await self.drain()
             await self._stand_down()
-            for service in self._retired:
+            while self._retired:
                 with suppress(nats_errors.Error, TimeoutError):
-                    await asyncio.wait_for(service.stop(), FAREWELL_S)
-            self._retired.clear()
+                    await asyncio.wait_for(self._retired.pop().stop(), FAREWELL_S)
             if self._standby:
                 await self._standby.aclose()
-            await self.desk.stop()
-            await self._signals.unsubscribe()
-            self._signals = None
+            await self._prompts.stop()
+            self._is_serving = False
         await super().stop(reason)
 
     async def _serve(self) -> None:
-        options, since = self.options, time.time()
-        agent, owner, session = options.address.split(".")
-        limit = min(size_in_bytes(options.max_payload or "1GB"), self._nc.max_payload)
+        prompts, since = self._prompts, time.time()
+        agent, owner, session = self.options.address.split(".")
         service = Service(
             agent=agent,
             owner=owner,
             session_name=session,
             nc=self._nc,
             description=self._description,
-            max_payload=size_as_text(limit),
-            how_to_send_more=self._translator.how_to_send_more,
+            max_payload=size_as_text(prompts.max_payload),
             heartbeat_interval_s=HEARTBEAT_S,
-            heartbeat_extras=lambda: {"serving_since": since, **self.desk.load(), **self._health()},
+            heartbeat_extras=lambda: {"serving_since": since, **self._load(), **self._health()},
             extra_metadata=self._metadata,
-            keepalive_interval_s=None,  # our own acks also tell whether the caller is still there
-            # Past this number the SDK makes callers wait in silence; the PromptHandler refuses them first.
-            max_concurrent_prompts=2 * (options.max_runs + options.max_queue) + 1024,
-            min_sender_trust="signed" if options.allowed_senders else "any",
-            accept_sender=self._admits if options.allowed_senders else None,
+            max_concurrent_prompts=sys.maxsize,  # past it the SDK makes callers wait in silence; we refuse them
+            min_sender_trust="signed" if prompts.listed else "any",
         )
-        service.on_prompt(self.desk.serve)
+        service.serve_with(prompts.serve)
         await service.start()
         self._service = service
         if self._standby:
             self._standby.serving(service.instance_id, since)
+        await self.set_can_work(self._can_work)
         log.info("serving %s", self.subject)
 
+    def _load(self) -> dict[str, object]:
+        slots, is_draining = self._prompts.slots, self._prompts.work.draining
+        load = {"runs": slots.taken, "queued": slots.waiting, "max_runs": self.options.max_runs}
+        return {**load, "draining": is_draining, "can_work": self._can_work and not is_draining}
+
     async def _hand_over(self) -> None:
-        if self._service and await has_replica(self._nc, self.options.address, self._service.instance_id):
+        if self._service and await has_working_replica(self._nc, self.options.address, self._service.instance_id):
             await self._stand_down()
 
     async def _stand_down(self) -> None:
@@ -149,12 +152,3 @@ class SynadiaDendrite(Dendrite):
             self._retired.append(service)
             with suppress(TimeoutError):
                 await asyncio.wait_for(service.leave(), FAREWELL_S)
-
-    def _admits(self, sender: SenderInfo | None) -> bool:
-        return isinstance(sender, VerifiedSender) and sender.id.user in (self.options.allowed_senders or ())
-
-    async def _on_signal(self, signal: Signal) -> None:
-        if self._watch:
-            self._watch.note(signal)
-        if trace := self.desk.traces.get(signal.trace_id):
-            trace.put(signal)

@@ -1,136 +1,345 @@
-"""Takes each prompt in: its checks, its slot, and how it ends, whatever happens."""
+"""One prompt from a Synadia caller: its checks, its slot, its TASKs and questions, and how it ends."""
 
 import asyncio
 import logging
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial
 
-from nats import errors as nats_errors
 from nats.aio.client import Client
-from synadia_ai.agent_service import PromptStream
-from synadia_ai.agents import Envelope, VerifiedSender
+from pydantic import JsonValue
+from synadia_ai.agents import Envelope, ProtocolError, decode
 
-from cosmo_deerflow.concurrency import FAREWELL_S, InFlight, Limiter, shut_down
-from cosmo_deerflow.errors import BadInput, BridgeError, Overloaded, PartLost, ShuttingDown
-from cosmo_deerflow.settings.agent import AgentSettings
-from cosmo_deerflow.synadia.chunks import ChunkWriter
-from cosmo_deerflow.synadia.driver import Route, TaskDriver, checked_files
-from cosmo_deerflow.synadia.reply import CallerGone, Replies, Reply
-from cosmo_deerflow.synadia.service import reply_subject
-from cosmo_deerflow.synadia.translator import Translator
-from cosmo_deerflow.synapse.context import CALLER_GONE, VIA, SynadiaMeta
-from cosmo_deerflow.synapse.queue import SignalQueue
+from cosmo_deerflow.concurrency import InFlight, Limiter, Shutdown, Ticket, draining, shut_down, timed_out
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, Overloaded, PartLost, ShuttingDown, TimedOut
+from cosmo_deerflow.model import files, questions
+from cosmo_deerflow.model.events import Queued, RunStarted
+from cosmo_deerflow.settings.agent import AgentSettings, size_as_text, size_in_bytes
+from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, permission_text
+from cosmo_deerflow.synadia.commands import INPUT, Translator
+from cosmo_deerflow.synadia.sdk import IncomingPrompt
+from cosmo_deerflow.synadia.stream import CallerGone, ReplyStream, ReplyStreams
+from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, SynadiaMeta
+from cosmo_deerflow.synapse.driver import NeuronClient, TaskDriver, TraceState
+from cosmo_deerflow.synapse.inputs import Json
+from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 
 log = logging.getLogger(__name__)
 
 MAX_VIA = 16
-FILE_HEADROOM_BYTES = 2048  # for a file's name and the JSON round it
+MAX_QUESTIONS = 100  # of one prompt
+MAX_TRIES = 3  # to get a usable reply to one question
+MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_BYTES = 1024, 64 << 20
+MAX_ERRANDS = 256
+# A Neuron in this process has its own limits, which are the ones that callers should meet. Ours lie beyond
+# them, to leave room for those who only follow a job, and so that the side that cancels a run reports it.
+SPARE_PROMPTS, SPARE_S = 4096, 300
+
+
+class OpenQuestions:
+    """The queries that wait for a reply. Past the bounds, the caller with the most loses its oldest."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, dict[ReplyStream, int]] = {}
+
+    @contextmanager
+    def hold(self, owner: str, stream: ReplyStream, size: int) -> Iterator[None]:
+        self._waiting.setdefault(owner, {})[stream] = size
+        while sum(map(len, self._waiting.values())) > MAX_OPEN_QUESTIONS:
+            self._evict(len)
+        while sum(sum(sizes.values()) for sizes in self._waiting.values()) > MAX_OPEN_QUESTION_BYTES:
+            self._evict(lambda sizes: sum(sizes.values()))
+        try:
+            yield
+        finally:
+            self._drop(owner, stream)
+
+    def _evict(self, load: Callable[[dict[ReplyStream, int]], int]) -> None:
+        owner = max(self._waiting, key=lambda name: load(self._waiting[name]))
+        stream = next(iter(self._waiting[owner]))
+        self._drop(owner, stream)
+        stream.interrupt(TimedOut("The question timed out early: too many others wait for a reply"))
+
+    def _drop(self, owner: str, stream: ReplyStream) -> None:
+        self._waiting.get(owner, {}).pop(stream, None)
+        if not self._waiting.get(owner):
+            self._waiting.pop(owner, None)
 
 
 class PromptHandler:
-    def __init__(self, nc: Client, route: Route, options: AgentSettings, translator: Translator) -> None:
-        self.traces: dict[str, SignalQueue] = {}
-        self._route = route
-        self._options = options
-        self._address = options.address
-        self._translator = translator
-        self._replies = Replies(nc, options.caller_grace_s)
-        self._slots = Limiter(options.max_runs, options.max_queue)
-        self._work = InFlight()
+    """What the prompts of one adapter share. `on_failure` gets the caller's label and the error's code."""
+
+    def __init__(self, nc: Client, neuron: NeuronClient, settings: AgentSettings, translator: Translator) -> None:
+        self.nc = nc
+        self.neuron = neuron
+        self.settings = settings
+        self.translator = translator
+        self.on_failure: list[Callable[[str, str], None]] = []
+        self.names = {caller.key: name for name, caller in settings.callers.items()}
+        self.listed = {*self.names, *(settings.allowed_senders or ())}
+        runs, queue = settings.max_runs, settings.max_queue
+        self.slots = Limiter(runs + queue + SPARE_PROMPTS, 1024, "prompts") if neuron.is_local else Limiter(runs, queue)
+        self.errands = Limiter(MAX_ERRANDS, SPARE_PROMPTS, "requests")
+        self.questions = OpenQuestions()
+        self.work = InFlight()
+        self._streams = ReplyStreams(nc, settings.caller_grace_s)
+
+    @property
+    def max_payload(self) -> int:
+        return min(size_in_bytes(self.settings.max_payload or "1GB"), self.nc.max_payload)
 
     async def start(self) -> None:
-        await self._replies.start()
+        for closed in self.slots, self.errands, self.work:
+            closed.reopen()
+        await self.neuron.start()
+        await self._streams.start()
 
     async def drain(self) -> None:
-        self._slots.close()
-        await self._work.drain(self._options.drain_s)
+        self.slots.close()
+        await self.work.drain(self.settings.drain_s)
 
     async def stop(self) -> None:
-        await self._replies.stop()
+        await self._streams.stop()
+        await self.neuron.aclose()
 
-    def load(self) -> dict[str, object]:
-        slots = self._slots
-        return {
-            "runs": slots.taken,
-            "queued": slots.waiting,
-            "max_runs": slots.size,
-            "draining": self._work.draining,
-        }
-
-    async def serve(self, envelope: Envelope, stream: PromptStream) -> None:
-        """Never raises but to be cancelled, and never returns without having sent a summary or an error:
-        the SDK ends every stream as a success."""
-        with self._replies.open(reply_subject(stream)) as reply:
-            outlet, trace = ChunkWriter(reply, self._translator, self._options.tool_outputs), SignalQueue()
-            self.traces[trace.id] = trace
+    async def serve(self, request: IncomingPrompt) -> None:
+        with self._streams.open(request.reply_subject) as stream, self.neuron.open() as task:
             try:
-                async with self._work.limited(None):
-                    await self._answer(envelope, stream, reply, outlet, trace)
-                return
-            except BridgeError as error:
-                failure = error
-            except asyncio.CancelledError:
-                await reply.fail(shut_down())
-                raise
-            except Exception as error:
-                log.exception("a prompt failed")
-                failure = BridgeError(f"The host failed with {type(error).__name__}: see its log")
+                await Prompt(self, stream, task).serve(request)
             finally:
-                del self.traces[trace.id]
-            await self._give_up(failure, reply, outlet.handle, trace)
+                await stream.end()
 
-    async def _answer(
-        self, envelope: Envelope, stream: PromptStream, reply: Reply, outlet: ChunkWriter, trace: SignalQueue
-    ) -> None:
+
+class Stage(Enum):
+    """How far a prompt has come."""
+
+    RECEIVED = auto()
+    QUEUED = auto()  # nothing has started, here or in the Neuron
+    STARTED = auto()
+
+
+class Prompt:
+    """One prompt, from its request to its last chunk."""
+
+    def __init__(self, handler: PromptHandler, stream: ReplyStream, task: TaskDriver) -> None:
+        self._handler = handler
+        self._settings = handler.settings
+        self._translator = translator = handler.translator
+        self._is_local = handler.neuron.is_local
+        self._stream = stream
+        self._task = task
+        self._writer = ChunkWriter(
+            handler.nc.max_payload, translator.how_to_fetch, tool_outputs=handler.settings.tool_outputs
+        )
+        self._stage = Stage.RECEIVED
+        self._sender: str | None = None
+        self._input: Json = {}  # of the next TASK; once that is sent, nothing here holds it
+        self._meta: Json = {}
+        self._takes_queries = True
+
+    async def serve(self, request: IncomingPrompt) -> None:
+        """Never raises but to be cancelled, and never returns without having sent a summary or an error."""
+        try:
+            await self._stream.send([Frame(ACK)])
+            async with self._handler.work.limited(None) as ticket, self._stream.interruptible():
+                if text := await self._read(request):
+                    await self._stream.send(self._writer.output({"response": text}))
+                else:
+                    await self._converse(ticket, request.size)
+                await self._stream.confirm()
+        except BridgeError as error:
+            await self._give_up(error)
+        except asyncio.CancelledError:
+            await self._stream.fail(*self._writer.error(shut_down()))
+            raise
+        except Exception as error:
+            log.exception("a prompt failed")
+            await self._give_up(BridgeError(f"The host failed with {type(error).__name__}: see its log"))
+
+    async def _read(self, request: IncomingPrompt) -> str | None:
+        """Checks the request and makes the TASK's input, or returns the text that answers it with no TASK."""
+        handler, settings = self._handler, self._settings
+        if request.size > handler.max_payload:
+            how = self._translator.how_to_send_more()
+            raise BadInput(
+                f"The request is too large: it exceeds max_payload {size_as_text(handler.max_payload)}. {how}"
+            )
+        self._sender = sender = await request.sender()
+        if handler.listed and sender not in handler.listed:
+            raise Forbidden(f"The sender {sender} may not call {settings.address}").then(
+                "Ask its operator to list that key, under [callers.NAME] or in allowed_senders"
+            )
+        envelope = request.take_envelope()
         if not envelope.prompt.strip():
             raise BadInput("The prompt is empty")
-        fields = envelope.extras
-        caller = SynadiaMeta(
-            sender=stream.sender.id.user if isinstance(stream.sender, VerifiedSender) else None,
-            private=not (self._options.session or self._options.shared_memory),
-            stream=fields.get("stream") is not False,
-            max_file_bytes=max((reply.room - FILE_HEADROOM_BYTES) * 3 // 4, 1),
-            via=self._via(fields.get(VIA)),
-        )
-        files = checked_files(envelope)
-        input = self._translator.translate(envelope.prompt, fields)
+        fields = envelope.model_extra or {}
+        attachments = _checked_files(envelope)
+        input = self._translator.translate(envelope.prompt, fields, signed=sender is not None)
         if isinstance(input, str):
-            await outlet.output({"response": input})
-        else:
-            await self._await_slot(reply)
-            try:
-                await TaskDriver(self._route, trace, reply, outlet, caller).run(input | files)
-            finally:
-                self._slots.release()
-        await outlet.finish()
+            return input
+        if attachments and "attachments" in input:
+            raise BadInput("Send attachments in the envelope or in the input, and not in both")
+        self._input = input | attachments
+        self._takes_queries = not (INPUT in fields and self._translator.metadata.get("input") == INPUT)
+        self._writer.bare = bool(input.get("output_schema") is not None or not self._takes_queries)
+        self._meta["synadia"] = SynadiaMeta(
+            sender=sender,
+            private=not (settings.session or settings.shared_memory),
+            stream=fields.get("stream") is not False,
+            max_file_bytes=max((self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1),  # less its name
+            via=self._via(fields.get(VIA)),
+        ).model_dump()
+        return None
 
-    def _via(self, sent: object) -> list[str]:
+    def _via(self, sent: JsonValue) -> list[str]:
+        address, traces = self._settings.address, self._handler.neuron.traces
         via = [str(step)[:200] for step in sent[:MAX_VIA]] if isinstance(sent, list) else []
-        if len(via) == MAX_VIA or any(step == self._address or step in self.traces for step in via):
-            raise BadInput(f"Refused a loop: this prompt has already passed through {self._address}")
-        return [*via, self._address]
+        if len(via) == MAX_VIA or any(step == address or step in traces for step in via):
+            raise BadInput(f"Refused a loop: this prompt has already passed through {address}")
+        return [*via, address]
 
-    async def _await_slot(self, reply: Reply) -> None:
-        async def wait(granted: asyncio.Future[bool]) -> None:
-            await reply.status("queued")
-            while not (await asyncio.wait([granted], timeout=reply.tick_s))[0]:
-                await reply.keep_alive()
+    async def _converse(self, ticket: Ticket, size: int) -> None:
+        """Runs TASKs until one gives an output. A slot is held only while the Neuron works."""
+        handler = self._handler
+        slots = handler.errands if self._translator.is_errand(self._input) else handler.slots
+        for _ in range(MAX_QUESTIONS + 1):
+            async with slots.hold(self._wait_for_slot, owner=self._sender or "", size=size):
+                if self._stage is Stage.QUEUED:
+                    await self._confirm_caller()
+                # At a shutdown a Neuron in this process knows best what became of the prompt, so it speaks first.
+                ticket.lasts_until(Shutdown.FAREWELL_OVER if self._is_local else Shutdown.GRACE_OVER)
+                ending = await self._run_task()
+            if isinstance(ending, Output):
+                await self._stream.send(self._writer.output(ending.value, lost_signals=self._task.lost_signals))
+                return
+            await self._stream.send(self._writer.question(ending))
+            if not self._takes_queries:
+                await self._stream.send(self._writer.leave_question_open())
+                return
+            ticket.lasts_until(Shutdown.GRACE_OVER)
+            ending = _without_files(ending)
+            size = await self._ask(ending)
+        raise BridgeError(f"The agent asked more than {MAX_QUESTIONS} questions")
 
-        await self._slots.acquire(wait)
+    async def _wait_for_slot(self, granted: asyncio.Future[bool]) -> None:
+        self._stage = Stage.QUEUED
+        await self._stream.send(self._writer.event(Queued()))
+        while not (await asyncio.wait([granted], timeout=self._stream.tick_s))[0]:
+            await self._keep_alive()
 
-    async def _give_up(self, error: BridgeError, reply: Reply, handle: str, trace: SignalQueue) -> None:
+    async def _run_task(self) -> Ending:
+        stream, task, timeout_s = self._stream, self._task, self._settings.run_timeout_s
+        CONFIRM_CALLER.set(self._confirm_caller)
+        self._stage = Stage.STARTED
+        await task.send(self._input, self._meta)
+        self._input = {}
+        until = time.monotonic() + timeout_s + (SPARE_S if self._is_local else 0)
+        while (left_s := until - time.monotonic()) > 0:
+            item = await task.next(min(stream.tick_s, left_s))
+            if isinstance(item, Ending):
+                return item
+            if item:
+                if isinstance(item, Queued | RunStarted):
+                    is_waiting = isinstance(item, Queued) and self._writer.handle is None
+                    self._stage = Stage.QUEUED if is_waiting else Stage.STARTED
+                await stream.send(self._writer.event(item))
+            await self._keep_alive()
+        raise timed_out(timeout_s)
+
+    async def _keep_alive(self) -> None:
+        if self._stage is Stage.QUEUED and not self._stream.intact:
+            await self._confirm_caller()
+        await self._stream.keep_alive()
+
+    async def _confirm_caller(self) -> None:
+        """A prompt that waits has no grace: its caller has no handle, so nobody could get the answer."""
+        if not await self._stream.is_heard():
+            raise Overloaded("The caller was away while the prompt waited, so nothing was started: send it again")
+
+    async def _ask(self, asked: Clarification | Permission) -> int:
+        """Makes the follow-up TASK's input, and returns its size. Asks again after a reply that cannot be used."""
+        payload = asked.payload
+        context = known if isinstance(known := payload.get("context"), dict) else {}
+        question = questions.from_payload(payload)
+        text = permission_text(asked) if isinstance(asked, Permission) else questions.render(question)
+        problem, attachments = "", Json()
+        with self._handler.questions.hold(self._sender or "", self._stream, len(str(payload))):
+            for _ in range(MAX_TRIES):
+                query = partial(self._writer.query, problem + text, context.get("attachments"))
+                data = await self._stream.ask(query, self._settings.query_timeout_s)
+                try:
+                    envelope = _as_envelope(data)
+                    attachments = _checked_files(envelope) or attachments
+                    said = (
+                        "(see the attached files)" if attachments and not envelope.prompt.strip() else envelope.prompt
+                    )
+                    if isinstance(asked, Permission):
+                        granted = said.strip().rstrip(".!").casefold() in questions.YES
+                        self._input = {"permission": {"action": payload.get("action"), "granted": granted}}
+                    else:
+                        answer = {"answer": questions.read_answer(question, said, numbered=True)} | attachments
+                        ids = {name: context[name] for name in ("handle", "run_id") if name in context}
+                        self._input = {"clarification": {"question": payload.get("question")} | answer | ids}
+                    return len(data)
+                except BadInput as error:
+                    problem = f"{error}.\n\n"
+        raise BadInput(f"No usable reply in {MAX_TRIES} tries. {problem}")
+
+    async def _give_up(self, error: BridgeError) -> None:
         """Stops what the Neuron may still be doing, unless the caller can come back for it."""
-        how = self._translator.how_to_resume(handle) if handle else ""
+        handle, state = self._writer.handle, self._task.state
+        if isinstance(error, ShuttingDown) and self._stage is not Stage.STARTED and not handle:
+            error = draining()
+        if not (self._is_local and state is TraceState.FAILED):  # that Neuron has told of it
+            self._report(error)
         cut_off = isinstance(error, PartLost | ShuttingDown)
-        if handle not in error.message and (cut_off or trace.is_asking or error.code == Overloaded.code):
-            error.then(how)
+        if (
+            handle
+            and handle not in error.message
+            and (cut_off or state is TraceState.ASKING or isinstance(error, Overloaded))
+        ):
+            error.then(self._translator.how_to_resume(handle))
         try:
-            if trace.is_open and not (cut_off and handle):
-                await self._stop(trace, CALLER_GONE if isinstance(error, CallerGone) else error.code.lower())
-            if not (self._work.draining or isinstance(error, CallerGone)):
-                await reply.await_return()
+            if state in (TraceState.WORKING, TraceState.ASKING) and not (cut_off and handle):
+                await self._task.stop(CALLER_GONE if isinstance(error, CallerGone) else error.code.lower())
+            if not (self._handler.work.draining or isinstance(error, CallerGone)):
+                await self._stream.await_return()
         finally:
-            await reply.fail(error)
+            await self._stream.fail(*self._writer.error(error))
 
-    async def _stop(self, trace: SignalQueue, reason: str) -> None:
-        with suppress(TimeoutError, RuntimeError, OSError, nats_errors.Error):  # the Synapse is away
-            await asyncio.wait_for(self._route.dendrite.emit_stop(trace_id=trace.id, reason=reason), FAREWELL_S)
+    def _report(self, error: BridgeError) -> None:
+        caller = self._handler.names.get(self._sender or "", "signed" if self._sender else "unsigned")
+        # A Neuron's own message may quote the prompt, or hold a handle.
+        cause = "" if self._task.state is TraceState.FAILED or isinstance(error, BadInput) else f": {error.cause}"
+        log.warning(
+            "prompt failed: caller=%s outcome=%s trace=%s%s", caller, error.code.lower(), self._task.trace_id, cause
+        )
+        for hook in self._handler.on_failure:
+            hook(caller, error.code)
+
+
+def _checked_files(envelope: Envelope) -> Json:
+    """The envelope's attachments as part of a TASK's input. The SDK checks neither names nor base64."""
+    for attachment in envelope.attachments or []:
+        files.decoded(attachment.filename, attachment.content)
+    return {"attachments": [one.model_dump() for one in envelope.attachments]} if envelope.attachments else {}
+
+
+def _without_files(asked: Clarification | Permission) -> Clarification | Permission:
+    """The question without the job's files, which have been sent and need not be held while it waits."""
+    if isinstance(context := asked.payload.get("context"), dict) and "artifacts" in context:
+        return type(asked)(asked.payload | {"context": context | {"artifacts": []}})
+    return asked
+
+
+def _as_envelope(data: bytes) -> Envelope:
+    """A form's JSON object, sent bare, looks like an envelope without a prompt: it is the reply's text."""
+    try:
+        return decode(data)
+    except ProtocolError:
+        try:
+            return Envelope(prompt=data.decode())
+        except UnicodeDecodeError:
+            raise BadInput("The reply is not UTF-8 text") from None

@@ -11,51 +11,58 @@ from nats.aio.msg import Msg
 from pydantic import BaseModel, ValidationError
 
 from cosmo_deerflow.bus.connection import SETTLE_S
+from cosmo_deerflow.errors import Unreachable
+from cosmo_deerflow.synadia.remote import inbox, request
 
 log = logging.getLogger(__name__)
 
 CHECK_EVERY_S = 1
-ANSWER_S = 2
 # A subscriber to all subjects hides "no responders", so silence must count too, though not at once.
 SILENCES = 3
-
-
-class _Ping(BaseModel):
-    id: str
-    metadata: dict[str, str]
+SAMPLES = 64
+REPLICA_S = 1
 
 
 class _Beat(BaseModel):
     instance_id: str
     serving_since: float = 0  # a host of another make counts as the older one
+    can_work: bool = True
+    draining: bool = False
+
+    @property
+    def rank(self) -> tuple[bool, float, str]:
+        return not self.can_work, self.serving_since, self.instance_id
 
 
-async def has_replica(nc: Client, address: str, own_id: str) -> bool:
-    with suppress(nats_errors.Error, TimeoutError):
-        subscription = await nc.subscribe(nc.new_inbox())
-        try:
-            await nc.publish("$SRV.PING.agents", reply=subscription.subject)
-            async with asyncio.timeout(0.3):
-                async for message in subscription.messages:
-                    with suppress(ValidationError):
-                        ping = _Ping.model_validate_json(message.data)
-                        tokens = (ping.metadata.get(key, "") for key in ("agent", "owner", "session"))
-                        if ping.id != own_id and ".".join(tokens) == address:
-                            return True
-        finally:
-            await subscription.unsubscribe()
+async def has_working_replica(nc: Client, address: str, own_id: str) -> bool:
+    """Asks for the status many times at once, since each request reaches one member of the queue group."""
+    with suppress(Unreachable, nats_errors.Error, TimeoutError):
+        async with inbox(nc) as (subject, messages), asyncio.timeout(REPLICA_S):
+            for _ in range(SAMPLES):
+                await nc.publish(f"agents.status.{address}", reply=subject)
+            for _ in range(SAMPLES):
+                with suppress(ValidationError):
+                    beat = _Beat.model_validate_json((await messages.get()).data)
+                    if beat.instance_id != own_id and beat.can_work and not beat.draining:
+                        return True
     return False
 
 
-class Standby:
-    """Lets one host at a time serve a subject, with no store to hold a lock.
+def _is_stuck(beat: _Beat) -> bool:
+    """One that drains still has the session's turn, and is soon gone."""
+    return not (beat.can_work or beat.draining)
 
-    A host serves once nobody answers on the status subject. Two that begin together, or on either side
-    of a partition, hear each other's heartbeats, and the later one stands down.
+
+class Standby:
+    """An election of the one host that serves a subject, with no store to hold a lock.
+
+    A host serves once nobody answers on the status subject, or only one that cannot work. Two that serve at
+    once hear each other's heartbeats, and the one that cannot work, or else the later one, stands down.
     """
 
-    def __init__(self, nc: Client, address: str) -> None:
+    def __init__(self, nc: Client, address: str, can_work: Callable[[], bool]) -> None:
         self._nc = nc
+        self._can_work = can_work
         self._address = address
         self._own: _Beat | None = None
         self._outranked = asyncio.Event()
@@ -64,15 +71,19 @@ class Standby:
         reconnects = self._nc.stats["reconnects"]
         for _ in range(SILENCES):
             try:
-                await self._nc.request(f"agents.status.{self._address}", timeout=ANSWER_S)
+                reply = await request(self._nc, f"agents.status.{self._address}")
+                if reply is None or (self._can_work() and _is_stuck(_Beat.model_validate_json(reply.data))):
+                    break
                 return False
-            except nats_errors.NoRespondersError:
-                break
-            except nats_errors.Error:
+            except ValidationError:
+                return False
+            except (TimeoutError, Unreachable):
                 continue
         return self._nc.is_connected and self._nc.stats["reconnects"] == reconnects
 
     async def listen(self) -> None:
+        self._own = None
+        self._outranked.clear()
         self._beats = await self._nc.subscribe(f"agents.hb.{self._address}", cb=self._on_beat)
 
     async def aclose(self) -> None:
@@ -106,5 +117,5 @@ class Standby:
     async def _on_beat(self, message: Msg) -> None:
         with suppress(ValidationError):
             other, own = _Beat.model_validate_json(message.data), self._own
-            if own and (other.serving_since, other.instance_id) < (own.serving_since, own.instance_id):
+            if own and other.instance_id != own.instance_id and other.rank < (not self._can_work(), *own.rank[1:]):
                 self._outranked.set()

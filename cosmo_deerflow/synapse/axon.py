@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from cosmo_deerflow.errors import TooLarge
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.context import CURRENT, SynadiaMeta, TaskContext
-from cosmo_deerflow.synapse.progress import Progress
+from cosmo_deerflow.synapse.progress import SignalWriter
 from cosmo_deerflow.synapse.registry import census, subject
 from cosmo_deerflow.synapse.sizes import limit_of
 
@@ -44,7 +44,10 @@ class _Hosted:
         self.aclose = closing
 
     async def __call__(self, input: dict[str, Any], context: list[Any]) -> dict[str, Any]:
-        return await self._neuron(input, context)
+        reply = await self._neuron(input, context)
+        if reply.get("__error__") and (task := CURRENT.get()):
+            task.error_facts = {name: reply[name] for name in ("handle", "conversation", "usage") if name in reply}
+        return reply
 
 
 class StreamingAxon(Axon):
@@ -67,9 +70,17 @@ class StreamingAxon(Axon):
     async def step_aside(self) -> None:
         """Sends new TASKs to other replicas. With none, they keep coming here, to be refused."""
         if self._intake and self.dendrite:
-            hosts = await census(self._intake.inner, self.dendrite.namespace, wait_s=0.3)
-            if hosts[self.neuron_id] > 1:
-                await self._intake.leave()
+            hosts = await census(self._intake.inner, self.dendrite.namespace, 0.3, working=True)
+            if hosts[self.neuron_id] > self._intake.can_work[self.neuron_id]:
+                await self._intake.set_joined(False)
+
+    async def set_can_work(self, can_work: bool) -> None:
+        """Call after each check of the host's health. While it cannot work and a replica can, it takes no TASK."""
+        if self._intake and self.dendrite:
+            self._intake.can_work[self.neuron_id] = can_work
+            namespace = self.dendrite.namespace
+            joined = can_work or not (await census(self._intake.inner, namespace, 0.3, working=True))[self.neuron_id]
+            await self._intake.set_joined(joined)
 
     async def handle_task(self, task: Signal) -> Signal:
         intake, dendrite = self._intake, self.dendrite
@@ -77,7 +88,7 @@ class StreamingAxon(Axon):
             return await super().handle_task(task)
         size = limit_of(intake.inner)
         guarded = bool(self.glia and self.glia.mode is Mode.ENFORCE and self.glia.has_policies)
-        progress = Progress(dendrite, self.neuron_id, task, size, guarded)
+        progress = SignalWriter(dendrite, self.neuron_id, task, size, guarded)
         caller = self._caller(task)
         job = TaskContext(
             trace_id=task.trace_id,
@@ -101,6 +112,8 @@ class StreamingAxon(Axon):
             task.payload["finalize"] = True  # the Dendrite reads it next, and then sends FINAL
         if reply.type is SignalType.CLARIFICATION and job.asks:
             reply.id = job.asks
+        if reply.type is SignalType.ERROR:
+            reply.payload |= job.error_facts
         if size.room([reply.payload, reply.meta]) < 0:
             error = TooLarge(f"The reply is larger than this Synapse carries ({size.limit} bytes)")
             payload = {"code": error.code, "message": error.message, "recoverable": False}

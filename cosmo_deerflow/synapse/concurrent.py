@@ -8,14 +8,14 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from cosmonapse import Axon, Dendrite, Signal, SignalType, Synapse
 from cosmonapse.synapse.base import Subscription
 
 from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks
 from cosmo_deerflow.errors import StopFailed
+from cosmo_deerflow.synapse import privates
 from cosmo_deerflow.synapse.local import Handler, Unsubscribe
 
 log = logging.getLogger(__name__)
@@ -23,27 +23,48 @@ log = logging.getLogger(__name__)
 REMEMBERED_STOPS = 4096
 
 
+class _QueueGroup:
+    """A subscription that can be left and taken up again."""
+
+    def __init__(self, subscribe: Callable[[], Awaitable[Subscription]]) -> None:
+        self._subscribe = subscribe
+        self._subscription: Subscription | None = None
+
+    async def set_joined(self, joined: bool) -> None:
+        if joined:
+            self._subscription = self._subscription or await self._subscribe()
+        elif subscription := self._subscription:
+            self._subscription = None
+            await subscription.unsubscribe()
+
+
 class ConcurrentSynapse(Synapse):
+    """A Dendrite's Synapse, wrapped so that TASKs run at once and replicas share them.
+
+    `can_work` is False for a Neuron id whose host says, in its REGISTERs, that it would fail its TASKs.
+    """
+
     def __init__(self, dendrite: Dendrite) -> None:
         self.inner = dendrite.synapse
         self.stops: OrderedDict[str, Signal] = OrderedDict()
         self.on_stop: list[Callable[[str], None]] = []
         self._dendrite = dendrite
-        self._axons: dict[str, Axon] = {}
-        self._shared: list[Subscription] = []
+        self.can_work: dict[str, bool] = {}
+        self._groups: list[_QueueGroup] = []
+        self._joined = True
         self._tasks = BackgroundTasks()
         self._running: dict[str, set[asyncio.Task[None]]] = {}
         self._stopping: dict[str, set[asyncio.Task[None]]] = {}
 
     @classmethod
     def install(cls, dendrite: Dendrite, axon: Axon) -> "ConcurrentSynapse":
-        """Puts the wrapper under a stock Dendrite, which has no public way to change its Synapse."""
-        intake = dendrite.synapse if isinstance(dendrite.synapse, cls) else cls(dendrite)
-        dendrite._synapse = intake
-        intake._axons[axon.neuron_id] = axon
-        return intake
+        """Puts the wrapper under a stock Dendrite."""
+        synapse = dendrite.synapse if isinstance(dendrite.synapse, cls) else cls(dendrite)
+        privates.replace_synapse(dendrite, synapse)
+        synapse.can_work.setdefault(axon.neuron_id, True)
+        return synapse
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.inner, name)
 
     async def connect(self) -> None:
@@ -62,31 +83,42 @@ class ConcurrentSynapse(Synapse):
             await asyncio.wait(tasks)
             if signal.trace_id not in self._stopping:
                 return  # the run goes on, and an ERROR has said so
+        elif signal.type is SignalType.REGISTER and not self.can_work.get(self._target(signal), True):
+            signal.meta["can_work"] = False
         await self.inner.publish(subject, signal)
 
     async def subscribe(self, subject: str, handler: Handler, *, queue_group: str | None = None) -> Subscription:
         if subject.endswith(".STOP"):
             return await self.inner.subscribe(subject, self._stopper(handler), queue_group=queue_group)
-        if handler != self._dendrite._on_task and not subject.endswith(".TASK_AWARDED"):
+        if not privates.is_task_handler(self._dendrite, handler) and not subject.endswith(".TASK_AWARDED"):
             return await self.inner.subscribe(subject, handler, queue_group=queue_group)
         if queue_group:  # routed by capability
-            self._shared.append(await self.inner.subscribe(subject, self._starter(handler), queue_group=queue_group))
-            return self._shared[-1]
-        ours = list(self._axons)
+            return await self._share(subject, self._starter(handler), queue_group)
+        ours = list(self.can_work)
         shared = [
-            await self.inner.subscribe(
-                subject, self._starter(handler, neuron_id.__eq__), queue_group=f"neuron:{neuron_id}"
-            )
+            await self._share(subject, self._starter(handler, neuron_id.__eq__), f"neuron:{neuron_id}")
             for neuron_id in ours
         ]
-        self._shared += shared
         rest = await self.inner.subscribe(subject, self._starter(handler, lambda target: target not in ours))
         return Unsubscribe(*(subscription.unsubscribe for subscription in (*shared, rest)))
 
-    async def leave(self) -> None:
-        """Leaves the queue groups, so that new TASKs go to other replicas."""
-        while self._shared:
-            await self._shared.pop().unsubscribe()
+    async def set_joined(self, joined: bool) -> None:
+        """Joins the queue groups, or leaves them so that new TASKs go to other replicas."""
+        self._joined = joined
+        for group in list(self._groups):
+            await group.set_joined(joined)
+
+    async def _share(self, subject: str, handler: Handler, queue_group: str) -> Subscription:
+        group = _QueueGroup(lambda: self.inner.subscribe(subject, handler, queue_group=queue_group))
+        await group.set_joined(self._joined)
+        self._groups.append(group)
+
+        async def remove() -> None:
+            self._groups.remove(group)
+            self._joined |= not self._groups  # a Dendrite that starts again begins as a member
+            await group.set_joined(False)
+
+        return Unsubscribe(remove)
 
     async def finish(self, neuron_id: str) -> None:
         """Gives an Axon's ended work the time to send its replies."""

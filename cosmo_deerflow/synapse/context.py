@@ -1,11 +1,11 @@
 """What a Neuron may know of the TASK that it serves. cosmonapse passes it only the input."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from cosmonapse.envelope import ambient_trace, new_trace_id
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 from cosmo_deerflow.model.events import Emit, ignore
 from cosmo_deerflow.model.requests import Caller, RequestContext
@@ -15,6 +15,10 @@ VIA = "cosmo_via"
 """The envelope field that lists the agents and traces which a prompt has come through."""
 CALLER_GONE = "caller_gone"
 """The STOP reason for a caller who vanished: the run is cancelled unless another follows it."""
+_NOT_WISHED = (CALLER_GONE, "retry", "part_lost", "shutting_down", "overloaded", "timed_out", "unreachable")
+"""The reasons of a STOP that nobody asked for: cosmonapse's retry, and the adapter giving up."""
+CONFIRM_CALLER: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("confirm_caller", default=None)
+"""Raises if the Synadia caller has gone. Only a Neuron on the adapter's own LocalSynapse inherits it."""
 
 
 class SynadiaMeta(BaseModel):
@@ -39,6 +43,7 @@ class TaskContext:
     answers: str | None = None  # the id of the CLARIFICATION that this TASK answers
     asks: str | None = None  # the id that a CLARIFICATION from this TASK will have
     stop_reason: Callable[[], object] = field(default=lambda: None)
+    error_facts: dict[str, JsonValue] = field(default_factory=dict)  # what a stock Axon drops from an error marker
 
     def request_context(self) -> RequestContext:
         """What the service needs of this."""
@@ -51,7 +56,7 @@ class TaskContext:
             reply_bytes=room,
             text_chars=max(self.size.text_chars - 500, 1),
             pushes_partial=meta is not None,
-            caller_vanished=lambda: self.stop_reason() == CALLER_GONE,
+            caller_vanished=lambda: self.stop_reason() in _NOT_WISHED,
         )
 
     @property

@@ -1,4 +1,4 @@
-"""Whether the Neuron behind the adapter is there. A TASK for an absent one gets only silence."""
+"""Whether a Neuron is there. A TASK for an absent one gets only silence."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from cosmonapse.envelope import discover_signal
 from cosmo_deerflow.errors import Unreachable, quoted
 from cosmo_deerflow.synapse.registry import subject
 
+KEEPALIVE_S = 15  # between the signals of a StreamingAxon that has nothing to report
 PROBE_EVERY_S = 1
 ABSENT_S = 3  # for a Neuron that was never seen, or that said goodbye
 DEAD_S = 15  # for one that fell silent, perhaps only because it blocks its event loop
@@ -18,7 +19,7 @@ LISTED = 20
 
 
 class LivenessProbe:
-    """Asks with DISCOVER while prompts wait, which any stock Dendrite answers.
+    """A watch on one Neuron. It asks with DISCOVER while TASKs wait, which any stock Dendrite answers.
 
     A host that was only blocked answers every probe in the end. One that leaves some unanswered for good
     was gone in between, and a restarted host knows nothing of the TASKs from before.
@@ -53,7 +54,7 @@ class LivenessProbe:
             if len(self._others) > LISTED:
                 self._others.popitem(last=False)
 
-    async def check(self, heard_at: float, *, may_have_replicas: bool) -> None:
+    async def check(self, heard_at: float, *, sends_keepalives: bool) -> None:
         """Call about once a second for a prompt that has heard nothing since `heard_at`."""
         now = time.monotonic()
         if min(self._silent_probes * PROBE_EVERY_S, now - heard_at) >= (DEAD_S if self._present else ABSENT_S):
@@ -61,7 +62,10 @@ class LivenessProbe:
                 f"The Neuron {quoted(self._neuron_id)} is absent or has died: it does not answer in the namespace "
                 f"{self._namespace} (others seen there: {', '.join(self._others) or 'none'})"
             )
-        if heard_at < self._gone_until < now - ABSENT_S and not may_have_replicas:
+        if sends_keepalives:  # such an Axon shares its id with replicas, so only its own silence tells
+            if now - heard_at > 3 * KEEPALIVE_S:
+                raise Unreachable("The host that was running this prompt has died")
+        elif heard_at < self._gone_until < now - ABSENT_S:
             raise Unreachable(f"The Neuron {quoted(self._neuron_id)} died or was cut off while it had this prompt")
         if now - self._probed_at >= PROBE_EVERY_S * 0.9:
             await self.probe()

@@ -9,17 +9,30 @@ from cosmonapse import Dendrite, Directed, Signal
 from cosmonapse.dendrite import TraceLimitExceeded
 
 from cosmo_deerflow.concurrency import BackgroundTasks
-from cosmo_deerflow.model.events import Event, Keepalive, Queued, Reasoning, RunStarted, Text, ToolCall, ToolResult
+from cosmo_deerflow.model.events import (
+    Event,
+    FileSoFar,
+    Keepalive,
+    Queued,
+    Reasoning,
+    RunStarted,
+    Text,
+    ToolCall,
+    ToolResult,
+    UsageUpdate,
+)
+from cosmo_deerflow.synapse import liveness
 from cosmo_deerflow.synapse.signals import to_payload
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
 log = logging.getLogger(__name__)
 
-KEEPALIVE_S = 15
 
+class SignalWriter:
+    """The sender of one TASK's progress.
 
-class Progress:
-    """With `guarded`, sends nothing that a model or a tool wrote: a Glia card checks only the reply."""
+    With `guarded`, sends nothing that a model or a tool wrote: a Glia card checks only the reply.
+    """
 
     def __init__(self, dendrite: Dendrite, neuron_id: str, task: Signal, size: SizeLimit, guarded: bool) -> None:
         self._dendrite = dendrite
@@ -30,11 +43,11 @@ class Progress:
         self._seq = 0
         self._open = True
         self._tasks = BackgroundTasks()
-        self._timer = asyncio.get_running_loop().call_later(KEEPALIVE_S, self._keep_alive)
+        self._timer = asyncio.get_running_loop().call_later(liveness.KEEPALIVE_S, self._keep_alive)
 
     async def emit(self, events: Sequence[Event]) -> None:
         for event in events:
-            if self._guarded and not isinstance(event, Queued | RunStarted | Keepalive):
+            if self._guarded and not isinstance(event, Queued | RunStarted | UsageUpdate | Keepalive):
                 continue
             for part in self._fitted(event):
                 if not self._open:
@@ -58,6 +71,8 @@ class Progress:
             yield ToolCall(event.id[:200], event.name[:200], {})
         elif isinstance(event, ToolResult):
             yield replace(event, id=event.id[:200], name=event.name[:200], output=None)
+        elif isinstance(event, FileSoFar):
+            yield FileSoFar(replace(event.file, data=None))
         else:
             log.warning("left out a %s that is too large for the Synapse", type(event).__name__)
 
@@ -71,4 +86,4 @@ class Progress:
 
     def _keep_alive(self) -> None:
         self._tasks.spawn(self.emit([Keepalive()]))
-        self._timer = asyncio.get_running_loop().call_later(KEEPALIVE_S, self._keep_alive)
+        self._timer = asyncio.get_running_loop().call_later(liveness.KEEPALIVE_S, self._keep_alive)

@@ -5,14 +5,16 @@ cosmonapse has types for plans and tools. Everything else is a CONTEXT_SYNC whos
 """
 
 import json
-from dataclasses import fields
-from typing import Any
+from dataclasses import asdict, dataclass, fields
 
 from cosmonapse import Signal, SignalType
-from pydantic import TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
+from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import events
-from cosmo_deerflow.model.events import Event, Plan, ToolCall, ToolResult
+from cosmo_deerflow.model.events import Event, FileSoFar, Plan, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.synapse.outputs import Json, read_file, write_file
+from cosmo_deerflow.usage import Usage
 
 MAX_DETAIL_CHARS = 4000
 _UNSTATED = "failed"  # the `error` of a tool whose output callers may not see
@@ -28,13 +30,38 @@ _KINDS: dict[str, type[Event]] = {
 }
 _NAMES = {shape: (kind, [field.name for field in fields(shape)]) for kind, shape in _KINDS.items()}
 _READERS = {kind: TypeAdapter(shape) for kind, shape in _KINDS.items()}
+_USAGE = TypeAdapter(Usage)
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A Neuron's output, which ends a TASK."""
+
+    value: JsonValue
+
+
+@dataclass(frozen=True, slots=True)
+class Clarification:
+    """A Neuron's question. The payload has `question` and `context`."""
+
+    payload: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Permission:
+    """A Neuron's request for leave to do something. The payload has `action`, `reason` and `scope`."""
+
+    payload: Json
+
+
+Ending = Output | Clarification | Permission
 
 
 def clipped(text: str, limit: int = MAX_DETAIL_CHARS) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def brief(args: dict[str, Any]) -> dict[str, Any]:
+def brief(args: Json) -> Json:
     """A tool's arguments, with long ones cut: `write_file` carries a whole report."""
     encoded = {key: v if isinstance(v, str) else json.dumps(v, default=str) for key, v in args.items()}
     if sum(len(key) + len(text) for key, text in encoded.items()) <= MAX_DETAIL_CHARS:
@@ -44,19 +71,23 @@ def brief(args: dict[str, Any]) -> dict[str, Any]:
     return {clipped(key, 80): args[key] if len(text) <= share else clipped(text, share) for key, text in kept}
 
 
-def to_payload(event: Event) -> tuple[SignalType, dict[str, Any]]:
+def to_payload(event: Event) -> tuple[SignalType, Json]:
     match event:
         case Plan(steps):
-            return SignalType.PLAN, {"steps": steps}
+            return SignalType.PLAN, {"steps": list(steps)}
         case ToolCall(call_id, name, args):
             return SignalType.TOOL_CALL, {"tool": name, "args": brief(args), "call_id": call_id}
         case ToolResult(call_id, name, is_error, output):
-            payload = {"tool": name, "call_id": call_id}
+            payload: Json = {"tool": name, "call_id": call_id}
             if is_error:
                 payload["error"] = clipped(output or _UNSTATED)
             elif output is not None:
                 payload["result"] = clipped(output)
             return SignalType.TOOL_RESULT, payload
+        case UsageUpdate(usage):
+            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "usage", **asdict(usage)}}
+        case FileSoFar(file):
+            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "file", **write_file(file)}}
         case _:
             kind, names = _NAMES[type(event)]
             return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": kind} | {n: getattr(event, n) for n in names}}
@@ -66,10 +97,10 @@ def to_event(signal: Signal) -> Event | None:
     """The event in any Neuron's signal, if it holds one."""
     payload = signal.payload
     match signal.type, payload:
-        case SignalType.CONTEXT_SYNC, {"snapshot": {"kind": str(kind)} as snapshot} if kind in _READERS:
+        case SignalType.CONTEXT_SYNC, {"snapshot": {"kind": str(kind)} as snapshot}:
             try:
-                return _READERS[kind].validate_python(snapshot)
-            except ValidationError:
+                return _from_snapshot(kind, snapshot)
+            except (ValidationError, BadInput):
                 return None
         case SignalType.PLAN, {"steps": list(steps)}:
             return Plan([step if isinstance(step, dict) else {"content": str(step)} for step in steps])
@@ -81,3 +112,11 @@ def to_event(signal: Signal) -> Event | None:
             text = None if output in (None, _UNSTATED) else clipped(str(output))
             return ToolResult(call_id, name, bool(payload.get("error")), text)
     return None
+
+
+def _from_snapshot(kind: str, snapshot: object) -> Event | None:
+    if kind == "usage":
+        return UsageUpdate(_USAGE.validate_python(snapshot))
+    if kind == "file":
+        return FileSoFar(read_file(snapshot))
+    return _READERS[kind].validate_python(snapshot) if kind in _READERS else None

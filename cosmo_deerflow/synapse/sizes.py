@@ -3,11 +3,12 @@
 import json
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from cosmonapse import DevSynapse, MemorySynapse, Synapse
 from pydantic_core import to_json
 
+from cosmo_deerflow.synapse import privates
+from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.local import LocalSynapse
 from cosmo_deerflow.synapse.nats import NatsBus
 
@@ -17,10 +18,12 @@ WORST_BYTES_PER_CHAR = 14  # an emoji, escaped twice by the dev Synapse
 
 @dataclass(frozen=True, slots=True)
 class SizeLimit:
+    """The most bytes that a signal may have. `escaped` says that the Synapse wraps it in a JSON string."""
+
     limit: int | None
     escaped: bool = False
 
-    def room(self, payload: Any) -> int:
+    def room(self, payload: object) -> int:
         """The bytes left in a signal that holds `payload`; negative if it does not fit."""
         if self.limit is None:
             return sys.maxsize
@@ -44,10 +47,10 @@ def stated_limit(max_signal_bytes: int | None) -> SizeLimit:
 
 
 def limit_of(synapse: Synapse) -> SizeLimit:
+    synapse = synapse.inner if isinstance(synapse, ConcurrentSynapse) else synapse
     if isinstance(synapse, LocalSynapse | MemorySynapse):
         return UNLIMITED
     if isinstance(synapse, DevSynapse):
         return DEV
-    # The stock NatsSynapse has no public way to its client. Kafka's default is just under 1 MiB.
-    nc = synapse.link.nc if isinstance(synapse, NatsBus) else getattr(synapse, "_nc", None)
-    return SizeLimit(nc.max_payload if nc else 1_000_000)
+    nc = synapse.link.nc if isinstance(synapse, NatsBus) else privates.nats_client(synapse)
+    return SizeLimit(nc.max_payload if nc else 1_000_000)  # Kafka's default is just under 1 MiB

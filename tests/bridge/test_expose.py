@@ -12,6 +12,7 @@ from cosmonapse import Axon, Dendrite, Neuron, connect_synapse
 
 from tests.harness.callers import attached, calling, until, unwrapped, words
 from tests.harness.processes import SHARED, Child, cli, free_port
+from tests.synadia.raw import refusal
 
 needs_tools = pytest.mark.skipif(not SHARED.exists(), reason="the scripted model and the protocol checker are absent")
 
@@ -160,7 +161,7 @@ async def test_the_limits_and_the_drain_are_those_of_deerflow(exposed, dev_synap
 
 async def test_an_unsigned_caller_is_refused_where_senders_are_listed(exposed):
     caller = await exposed(echo, "--allowed-senders", "U" + "A" * 55)
-    assert (await caller.nc.request(caller.agent.prompt_subject, b"hi")).headers["Nats-Service-Error-Code"] == "401"
+    assert (await refusal(caller, b"hi"))[1]["Nats-Service-Error-Code"] == "401"
 
 
 @needs_tools

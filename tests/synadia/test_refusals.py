@@ -8,6 +8,7 @@ from synadia_ai.agents import Attachment
 
 from tests.harness.callers import attached, calling
 from tests.harness.processes import cli
+from tests.synadia.raw import refusal
 
 FOREIGN = f"h1_{'a' * 24}_0a1b2c3d-0000-4000-8000-000000000000"
 BAD = [
@@ -38,12 +39,12 @@ BAD = [
 async def test_each_bad_request_gets_one_line_and_the_host_goes_on(standin, start_host, nats_server):
     await start_host(standin, "--allowed-modes", "pro", "--allowed-models", "scripted", "--max-payload", "4KB")
     async with calling(nats_server.url) as caller:
-        subject = caller.agent.prompt_subject
         for code, cause, text, fields in BAD:
             heard = await caller.ask(text, **fields)
             assert (heard.code, cause in (heard.error or "")) == (code, True), (text, fields, heard.error)
         for payload, cause in [(b"x" * 5000, "max_payload 4KB. For larger"), (b'{"prompt": 5}', "prompt:")]:
-            headers = (await caller.nc.request(subject, payload)).headers
+            status, headers = await refusal(caller, payload)
+            assert status["code"] == "BAD_INPUT"
             assert headers["Nats-Service-Error-Code"] == "400" and cause in headers["Nats-Service-Error"]
         assert (standin.runs, standin.threads) == ([], {})
         assert (await caller.ask("/models")).answer.splitlines() == [

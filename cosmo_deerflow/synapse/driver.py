@@ -1,0 +1,204 @@
+"""Calling a Neuron from any Dendrite: its signals in order, word of its death, and STOP."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
+from typing import Self
+
+from cosmonapse import Dendrite, Directed, Signal, SignalType
+from cosmonapse.envelope import new_trace_id, task_signal
+from cosmonapse.synapse.base import Subscription
+from nats import errors as nats_errors
+from pydantic import JsonValue
+
+from cosmo_deerflow.concurrency import FAREWELL_S
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, RunCancelled
+from cosmo_deerflow.model.events import Emit, Event, Text, ignore
+from cosmo_deerflow.model.requests import Request
+from cosmo_deerflow.model.results import Result
+from cosmo_deerflow.synapse import liveness
+from cosmo_deerflow.synapse.liveness import LivenessProbe
+from cosmo_deerflow.synapse.local import LocalSynapse
+from cosmo_deerflow.synapse.outputs import read_error, read_result
+from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission, to_event
+from cosmo_deerflow.synapse.sizes import limit_of
+
+
+def read_ending(request: Request, ending: Ending) -> Result:
+    """What DeerFlow's `ending` means as the reply to `request`."""
+    match ending:
+        case Output(dict(reply)) | Clarification(reply):
+            return read_result(request, reply)
+        case Permission(payload):
+            raise Forbidden(f"A policy wants a permission first, to {payload.get('action')}: {payload.get('reason')}")
+    raise BridgeError("The Neuron's reply is not DeerFlow's: it is not an object")
+
+
+class TraceState(Enum):
+    """What the Neuron is doing on a trace, as far as we know."""
+
+    IDLE = auto()
+    WORKING = auto()
+    ASKING = auto()
+    FAILED = auto()  # it sent an ERROR
+
+
+class NeuronClient:
+    """A caller of the Neuron `neuron_id`, through a started orchestrator Dendrite, for any number of TASKs.
+
+    It opens no Pathway: one would keep every signal, and on NATS let the reply overtake the progress.
+    """
+
+    def __init__(self, dendrite: Dendrite, neuron_id: str) -> None:
+        self.dendrite = dendrite
+        self.neuron_id = neuron_id
+        self.traces: dict[str, TaskDriver] = {}
+        synapse = dendrite.synapse
+        self.is_local = isinstance(synapse, LocalSynapse)
+        self.probe = None if self.is_local else LivenessProbe(synapse, dendrite.namespace, neuron_id)
+        self._signals: Subscription | None = None
+
+    async def start(self) -> None:
+        # One subscription for all types: NATS keeps order only within a subscription.
+        self._signals = await self.dendrite.synapse.subscribe(f"cosmonapse.{self.dendrite.namespace}.*", self._route)
+        if self.probe:
+            await self.probe.probe()  # a Neuron that blocks at its first TASK is then known to exist
+
+    async def aclose(self) -> None:
+        signals, self._signals = self._signals, None
+        if signals:
+            with suppress(nats_errors.Error):
+                await signals.unsubscribe()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    @contextmanager
+    def open(self, trace_id: str | None = None) -> Iterator["TaskDriver"]:
+        """A new trace. Leaving the block sends nothing: the Neuron goes on unless `stop` was called."""
+        driver = TaskDriver(self, trace_id or new_trace_id())
+        self.traces[driver.trace_id] = driver
+        try:
+            yield driver
+        finally:
+            del self.traces[driver.trace_id]
+
+    async def _route(self, signal: Signal) -> None:
+        if self.probe:
+            self.probe.note(signal)
+        if driver := self.traces.get(signal.trace_id):
+            driver.put(signal)
+
+
+class TaskDriver:
+    """One trace: a TASK, and the follow-ups that answer its questions.
+
+    `lost_signals` says that the progress has a hole. No text follows one; the output is whole anyway.
+    """
+
+    def __init__(self, neuron: NeuronClient, trace_id: str) -> None:
+        self.trace_id = trace_id
+        self.state = TraceState.IDLE
+        self.lost_signals = False
+        self._neuron = neuron
+        self._task_id: str | None = None
+        self._question_id: str | None = None
+        self._next_seq = 0
+        self._heard_at = time.monotonic()
+        self._signals: deque[Signal] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def send(self, input: Mapping[str, JsonValue], meta: Mapping[str, JsonValue] | None = None) -> None:
+        dendrite = self._neuron.dendrite
+        size = limit_of(dendrite.synapse)
+        if size.room([input, meta]) < 0:
+            raise BadInput(f"The request is larger than the Neuron's Synapse carries ({size.limit} bytes)")
+        task = task_signal(
+            trace_id=self.trace_id,
+            parent_id=self._question_id,
+            directed=Directed(id=self._neuron.neuron_id),
+            input=dict(input),
+            meta=dict(meta or {}),
+        )
+        self.state, self.lost_signals, self._task_id, self._next_seq = TraceState.WORKING, False, task.id, 0
+        await dendrite.emit(task)
+        self._heard_at = time.monotonic()
+
+    async def follow(self, emit: Emit = ignore) -> Ending:
+        while not isinstance(item := await self.next(), Ending):
+            if item:
+                await emit([item])
+        return item
+
+    async def next(self, timeout_s: float | None = None) -> Event | Ending | None:
+        """None after `timeout_s` of nothing. Raises the Neuron's error, or that it is not there."""
+        probe = self._neuron.probe
+        until = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        while True:
+            while self._signals:
+                self._heard_at = time.monotonic()
+                if item := self._read(self._signals.popleft()):
+                    return item
+            if (left_s := until - time.monotonic()) <= 0:
+                return None
+            await self._wait(min(left_s, liveness.PROBE_EVERY_S if probe else 3600))
+            if probe and not self._signals:
+                await probe.check(self._heard_at, sends_keepalives=self._next_seq > 0)
+
+    async def stop(self, reason: str | None = None) -> None:
+        """Sends STOP, unless the Synapse is away."""
+        self.state = TraceState.IDLE
+        with suppress(TimeoutError, RuntimeError, OSError, nats_errors.Error):
+            await asyncio.wait_for(self._neuron.dendrite.emit_stop(trace_id=self.trace_id, reason=reason), FAREWELL_S)
+
+    def put(self, signal: Signal) -> None:
+        # Others are the Neuron's own dealings with its peers, or a second replica's.
+        if signal.type is SignalType.STOP or (signal.parent_id == self._task_id and signal.type is not SignalType.TASK):
+            self._signals.append(signal)
+            self._wake()
+
+    def _read(self, signal: Signal) -> Event | Ending | None:
+        payload = signal.payload
+        if signal.type is SignalType.STOP:
+            self.state = TraceState.IDLE
+            raise RunCancelled("The run was stopped by a STOP on the Synapse")
+        if signal.parent_id != self._task_id:
+            return None
+        match signal.type:
+            case SignalType.ERROR:
+                self.state = TraceState.FAILED
+                raise read_error(payload)
+            case SignalType.CLARIFICATION | SignalType.PERMISSION:
+                self.state, self._question_id = TraceState.ASKING, signal.id
+                return Clarification(payload) if signal.type is SignalType.CLARIFICATION else Permission(payload)
+            case SignalType.AGENT_OUTPUT | SignalType.FINAL:
+                self.state = TraceState.IDLE
+                output = payload.get("output", payload.get("result"))
+                if isinstance(output, dict) and output.get("refused_by") == "policy":
+                    raise Forbidden(f"Refused by policy: {output.get('error')}")
+                return Output(output)
+        if isinstance(seq := signal.meta.get("seq"), int):
+            self.lost_signals |= seq > self._next_seq
+            self._next_seq = seq + 1
+        event = to_event(signal)
+        return None if self.lost_signals and isinstance(event, Text) else event
+
+    async def _wait(self, timeout_s: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(timeout_s, self._wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,28 @@
+"""Every reach into cosmonapse's private names. pyproject.toml holds its version to the one that they fit."""
+
+from cosmonapse import Dendrite, DevSynapse, Synapse
+from nats.aio.client import Client
+
+
+def replace_synapse(dendrite: Dendrite, synapse: Synapse) -> None:
+    dendrite._synapse = synapse
+
+
+def is_task_handler(dendrite: Dendrite, handler: object) -> bool:
+    """Whether `handler` runs the Dendrite's Axons, rather than a Pathway or a user's hook."""
+    return bool(handler == dendrite._on_task)
+
+
+def nats_client(synapse: Synapse) -> Client | None:
+    """The client of a stock NatsSynapse that is connected."""
+    return getattr(synapse, "_nc", None)
+
+
+def is_connected(synapse: DevSynapse) -> bool:
+    return synapse._connected
+
+
+async def stop_producer(synapse: Synapse) -> None:
+    """For a KafkaSynapse that failed to connect: its `close` skips the producer, which then logs an error."""
+    if producer := getattr(synapse, "_producer", None):
+        await producer.stop()
