@@ -1,5 +1,6 @@
 """What DeerFlow sends to its model, which is not quite what the thread holds."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Literal
 
 from .messages import text_of
 from .records import Json, Version
+from .script import ToolResult
 
 BEGIN, END = "--- BEGIN USER INPUT ---", "--- END USER INPUT ---"
 INTERRUPTED = "[Tool call was interrupted and did not return a result.]"
@@ -29,8 +31,7 @@ class ChatMessage:
     text: str
     typed: str | None = None
     """A user's own text, before DeerFlow added to it. `None` on a message that DeerFlow wrote."""
-    tool: str = ""
-    is_error: bool = False
+    result: ToolResult | None = None
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,16 @@ def chat_messages(stored: Sequence[Json], version: Version) -> list[ChatMessage]
                     text = text.removesuffix(typed) + framed(typed)
                 chat.append(ChatMessage("user", text, typed))
             case "tool":
-                failed = message.get("status") == "error"
-                chat.append(ChatMessage("tool", text, tool=message["name"] or "", is_error=failed))
+                result = ToolResult(message["name"] or "", text, message.get("status") == "error")
+                if isinstance(blocks := message["content"], list):  # DeepSeek's client sends these as JSON.
+                    text = json.dumps([{key: block[key] for key in block if key != "id"} for block in blocks])
+                chat.append(ChatMessage("tool", text, result=result))
             case "ai":
                 chat.append(ChatMessage("assistant", text))
                 for call in message["tool_calls"] + message["invalid_tool_calls"]:
                     if call["id"] not in answered:
                         note = INTERRUPTED if call["type"] == "tool_call" else "[The arguments were invalid.]"
-                        chat.append(ChatMessage("tool", note, tool=call["name"], is_error=True))
+                        chat.append(ChatMessage("tool", note, result=ToolResult(call["name"], note, is_error=True)))
     return chat
 
 

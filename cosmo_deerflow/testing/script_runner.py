@@ -36,8 +36,8 @@ class ScriptRunner:
             if message.typed is not None:
                 prompts.append(message.typed)
                 results.clear()
-            elif message.role == "tool":
-                results.append(ToolResult(message.tool, message.text, message.is_error))
+            elif message.result:
+                results.append(message.result)
         *history, prompt = prompts or [""]
         return Turn(prompt, history, results, dict(self._files.uploads), list(sent.tools), sent.is_subagent)
 

@@ -126,8 +126,11 @@ def _next_nodes(request: web.Request, thread: Thread) -> list[str]:
 async def get(request: web.Request) -> web.Response:
     thread = thread_of(request)
     # DeerFlow derives this status from the checkpoint, so only a search shows a run in progress.
-    view = _view(thread, thread.values) | {"status": "interrupted" if _next_nodes(request, thread) else "idle"}
-    return reply(view if thread.user_id == USER.get().user_id else view | {"metadata": {}})
+    was_cancelled = thread.status == "interrupted" and thread.next_node
+    status = "error" if was_cancelled else "interrupted" if _next_nodes(request, thread) else "idle"
+    view = _view(thread, thread.values) | {"status": status}
+    # For an owner, 2.0 finds only the latest checkpoint's metadata, which is the thread's until it has run.
+    return reply(view | {"metadata": {}} if thread.runs and thread.user_id != USER.get().user_id else view)
 
 
 @routes.patch(THREAD)

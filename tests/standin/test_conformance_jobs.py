@@ -28,11 +28,11 @@ async def test_a_search_shows_the_title_and_status_that_a_run_left(api):
     assert await api.search(metadata={"group": group}, status="error") == [failed]
 
 
-async def test_a_search_tells_null_from_absent_and_true_from_one(api):
+async def test_a_search_tells_null_from_absent_and_a_number_from_a_string(api):
     group = uuid4().hex
-    null, true, one = [await api.thread(group=group, v=value) for value in (None, True, 1)]
+    null, text, number = [await api.thread(group=group, v=value) for value in (None, "2", 2)]
     await api.thread(group=group)
-    for value, thread in ((None, null), (True, true), (1, one)):
+    for value, thread in ((None, null), ("2", text), (2, number)):
         assert await api.search(metadata={"group": group, "v": value}) == [thread]
 
 
@@ -73,9 +73,6 @@ async def test_a_run_with_no_input_goes_on_from_the_stored_messages(api):
     thread = await api.thread()
     async with api.running(thread, play(LS, {"text": "Late.", "sleep": 0.3})) as (first, frames):
         await next_model_call(frames)
-    state = await api.json(f"{thread}/state")
-    assert (state["next"] != []) == (api.version == "2.1")
-    assert (await api.json(thread))["status"] == {"2.0": "idle", "2.1": "interrupted"}[api.version]
     resumed = await api.run("", thread, input=None)
     assert (resumed.nodes[0], resumed.answer["content"]) == ("ThreadDataMiddleware.before_agent", "Late.")
     _, human, *rest = await api.messages(thread)
@@ -104,3 +101,11 @@ async def test_a_subagents_tokens_show_once_it_has_ended(spare):
             return (await spare.json(run))["subagent_tokens"]
 
         assert await until(subagent_tokens) == 105
+
+
+async def test_a_threads_own_status_misleads_during_a_run_and_after_a_cancel(api):
+    thread = await api.thread()
+    async with api.running(thread):
+        assert (await api.json(thread))["status"] == {"2.0": "idle", "2.1": "interrupted"}[api.version]
+    assert (await api.json(thread))["status"] == "error"
+    assert (await api.json(f"{thread}/state"))["next"] == {"2.0": [], "2.1": ["model"]}[api.version]

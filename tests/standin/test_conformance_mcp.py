@@ -1,10 +1,16 @@
 """Claims about MCP tools that hold for the stand-in and for real Gateways alike."""
 
+import json
+
 import pytest
 
 from .mcp_server import TOOLS, McpServer
 
 SUBAGENTS = {"subagent_enabled": True}
+
+
+def as_sent(text):
+    return json.dumps([{"type": "text", "text": text}])
 
 
 async def configure(api, **servers):
@@ -35,8 +41,8 @@ async def test_tools_are_listed_once_and_each_call_is_a_new_session(spare, bus):
 
 async def test_each_way_for_a_call_to_end_is_a_result_that_the_model_reads(spare, bus):
     results = {
-        "streamed": "streamed",
-        "resumed": "resumed",
+        "streamed": as_sent("streamed"),
+        "resumed": as_sent("resumed"),
         "fail": "Error: Tool 'bus_fail' failed with ToolException: No such price.",
         "refuse": "Error: Tool 'bus_refuse' failed with McpError: Bad arguments.",
         "cut": "Error: Tool 'bus_cut' failed with ExceptionGroup",
@@ -55,7 +61,7 @@ async def test_a_long_result_is_cut_and_saved(spare, bus):
 
 async def test_a_subagent_gets_the_tools(spare, bus):
     run = await spare.run("@sub call bus_streamed", context=SUBAGENTS)
-    assert run.answer["content"] == "SUBAGENT: Task Succeeded. Result: RESULT: streamed"
+    assert run.answer["content"] == f"SUBAGENT: Task Succeeded. Result: RESULT: {as_sent('streamed')}"
 
 
 async def test_a_cancelled_call_hangs_up_and_is_not_made_again(spare, bus):

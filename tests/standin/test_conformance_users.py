@@ -27,12 +27,13 @@ async def test_an_owner_cannot_reach_anothers_thread(api, owner):
 async def test_on_2_0_an_owner_cannot_patch_search_upload_or_download(api, owner):
     alice, works = await owner(api), api.version == "2.1"
     thread = await alice.thread(tag="a")
-    assert (await alice.json(thread))["metadata"] == ({"tag": "a"} if works else {})
+    assert (await alice.json(thread))["metadata"] == {"tag": "a"}
     assert (await alice.patch(thread, json={"metadata": {"b": 1}})).status_code == (200 if works else 404)
     assert (thread in await alice.search()) == works
     assert (await alice.upload(thread, {"a.txt": b"mine"})).status_code == 200
     assert ((await alice.run("@read a.txt", thread)).answer["content"] == "FILE: mine") == works
     await alice.run("@artifact", thread)
+    assert ("tag" in (await alice.json(thread))["metadata"]) == works
     report = await alice.get(f"{thread}/artifacts/mnt/user-data/outputs/report.md")
     assert report.status_code == (200 if works else 404)
     assert (await alice.delete(thread)).status_code == 200

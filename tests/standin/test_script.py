@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from cosmo_deerflow.testing import Answer, Failure, Question, StandInGateway, ToolCall, ToolResult
 
 from .conftest import VERSIONS
+from .mcp_server import TOKEN, McpServer
 from .raw import Client
 
 USERS_TEST = """
@@ -85,6 +88,16 @@ async def test_a_script_sees_the_results_of_its_calls(serve):
     assert (gateway.model_calls("hi"), await api.json("/calls?with=hi"), gateway.model_calls("other")) == (2, 2, 0)
 
 
+async def test_a_script_reads_an_mcp_result_as_plain_text(serve, monkeypatch):
+    monkeypatch.setenv("BUS_TOKEN", TOKEN)
+    async with McpServer().serving() as server:
+        _, api = await serve(
+            script=lambda turn: turn.results[0].text if turn.results else ToolCall("bus_streamed"),
+            mcp_servers={"bus": server.entry | {"headers": {"Authorization": "$BUS_TOKEN"}}},
+        )
+        assert (await api.run("hi")).answer["content"] == "streamed"
+
+
 async def test_a_script_also_plays_subagents(serve):
     def script(turn):
         if turn.is_subagent:
@@ -127,3 +140,12 @@ async def test_the_fixture_needs_no_other_plugin(tmp_path):
     command = [sys.executable, "-m", "pytest", *plugin, "--rootdir", tmp_path, tmp_path]
     done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
     assert "2 passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_the_manuals_example_passes():
+    manual = (Path(__file__).parents[2] / "docs" / "stand-in.md").read_text()
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example)
+    with StandInGateway() as gateway:
+        example["test_the_answer_uses_the_search"](gateway)
+    assert list(gateway.threads[gateway.runs[0].thread_id].outputs) == ["report.md"]
