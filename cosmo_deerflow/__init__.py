@@ -4,15 +4,67 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["BridgeError", "DeerFlowAxon", "DeerFlowNeuron", "SynadiaAxon", "SynadiaDendrite", "SynadiaNeuron"]
+__all__ = [
+    "BridgeError",
+    "Client",
+    "DeerFlowAxon",
+    "DeerFlowNeuron",
+    "ErrorCode",
+    "InputRequired",
+    "Job",
+    "JobInfo",
+    "JobProgress",
+    "JobResult",
+    "Mode",
+    "Question",
+    "Refetch",
+    "ResultFile",
+    "Source",
+    "StopResult",
+    "SynadiaAxon",
+    "SynadiaDendrite",
+    "SynadiaNeuron",
+    "Usage",
+    "events",
+]
 
 if TYPE_CHECKING:
+    from cosmo_deerflow.client import (
+        Client,
+        InputRequired,
+        Job,
+        JobProgress,
+        JobResult,
+        Refetch,
+        ResultFile,
+        StopResult,
+        events,
+    )
     from cosmo_deerflow.deerflow import DeerFlowAxon, DeerFlowNeuron
-    from cosmo_deerflow.errors import BridgeError
+    from cosmo_deerflow.errors import BridgeError, ErrorCode
+    from cosmo_deerflow.model.questions import Question
+    from cosmo_deerflow.model.requests import Mode
+    from cosmo_deerflow.model.results import JobInfo, Source
     from cosmo_deerflow.synadia.attached import SynadiaAxon, SynadiaNeuron
     from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
+    from cosmo_deerflow.usage import Usage
 
 _HOMES = {
+    "Client": "client",
+    "InputRequired": "client",
+    "Job": "client",
+    "JobProgress": "client",
+    "JobResult": "client",
+    "Refetch": "client",
+    "ResultFile": "client",
+    "StopResult": "client",
+    "events": "client",
+    "ErrorCode": "errors",
+    "JobInfo": "model.results",
+    "Source": "model.results",
+    "Mode": "model.requests",
+    "Question": "model.questions",
+    "Usage": "usage",
     "BridgeError": "errors",
     "DeerFlowAxon": "deerflow",
     "DeerFlowNeuron": "deerflow",

@@ -1,0 +1,229 @@
+"""The client's entry points: starting, finding and listing jobs."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Self, TypedDict, Unpack
+
+from cosmonapse import Dendrite
+from pydantic import JsonValue, PydanticUserError, TypeAdapter
+
+from cosmo_deerflow.client.dendrite import DendriteTransport
+from cosmo_deerflow.client.follower import Follower, OnProgress
+from cosmo_deerflow.client.job import Job, JobResult, OnQuestion, Prompt, T, Watcher
+from cosmo_deerflow.client.nats import NatsTransport
+from cosmo_deerflow.client.pacer import pacing
+from cosmo_deerflow.client.transport import Transport, checked, expect
+from cosmo_deerflow.client.uploads import FileInput, checked_uploads
+from cosmo_deerflow.errors import BadInput, BridgeError, nearest, quoted
+from cosmo_deerflow.model.requests import (
+    DEFAULT_PAGE,
+    FileRequest,
+    JobRef,
+    ListRequest,
+    Mode,
+    PlainRequest,
+    Request,
+    ResultRequest,
+    RunRequest,
+    Schema,
+    StopRequest,
+)
+from cosmo_deerflow.model.results import JobInfo, JobPage, Notice, Result
+from cosmo_deerflow.settings.keywords import NatsKeywords
+from cosmo_deerflow.settings.loading import load_settings
+
+log = logging.getLogger(__name__)
+
+STOP_S = 10.0  # that a cancelled `run` waits for its job to be stopped
+
+
+class ConnectOptions(NatsKeywords, total=False):
+    """The keywords of `Client.connect`. Each is a setting, so the environment or the config file may give it."""
+
+    agent: str | None
+    owner: str | None
+    session: str | None
+    caller_grace_s: float | None
+
+
+class PromptOptions(TypedDict, total=False):
+    """The keywords of `Client.run` and `Client.start`. Without one, the host decides."""
+
+    mode: Mode | None
+    model: str | None
+    assistant: str | None
+    conversation: str | None
+    files: Iterable[FileInput] | None
+    key: str | None
+    token_budget: int | None
+    output_schema: Schema | None
+    on_question: OnQuestion | None
+    on_event: OnProgress | None
+
+
+class UnknownKeyword(BadInput, TypeError):
+    """A call has a keyword that it does not take."""
+
+
+def _check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
+    for name in sorted(set(given) - set(known)):
+        raise UnknownKeyword(f"There is no keyword {quoted(name)}{nearest(name, known)}")
+
+
+def _adapter(output: type[T] | None) -> tuple[TypeAdapter[T] | None, Schema | None]:
+    try:
+        adapter = None if output is None else TypeAdapter(output)
+        return adapter, adapter.json_schema() if adapter else None
+    except PydanticUserError:
+        raise BadInput(f"output must be a type that pydantic can describe in JSON, not {quoted(output)}") from None
+
+
+class Client:
+    """DeerFlow, over NATS (`connect`) or over a cosmonapse Dendrite (`on`). Every failure is a BridgeError."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    @classmethod
+    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectOptions]) -> Self:
+        """The Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`."""
+        _check_keywords(options, [*ConnectOptions.__annotations__, "config_file"])
+        return cls(NatsTransport(load_settings(options, config_file)))
+
+    @classmethod
+    def on(cls, dendrite: Dendrite, neuron: str = "deerflow", *, object_store: str | None = None) -> Self:
+        """The Neuron `neuron`, through a started orchestrator, which stays the caller's to stop.
+
+        On a NATS Synapse, files too large for a signal go through the host's bucket `object_store`.
+        """
+        return cls(DendriteTransport(dendrite, neuron, object_store))
+
+    async def __aenter__(self) -> Self:
+        await self._transport.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    async def run(
+        self, prompt: str, *, output: type[T] | None = None, **options: Unpack[PromptOptions]
+    ) -> JobResult[T]:
+        """Runs `prompt`, which is never read as a command, and waits for the whole answer.
+
+        Cancelling the task that awaits this stops the job, unless it has a `key` by which to join it again.
+        """
+        job = self.prepare(prompt, output=output, **options)
+        try:
+            return await job.result()
+        except asyncio.CancelledError:
+            await _abandon(job)
+            raise
+
+    async def start(self, prompt: str, *, output: type[T] | None = None, **options: Unpack[PromptOptions]) -> Job[T]:
+        """Starts a job that goes on without its caller, and returns as soon as it has a handle."""
+        job = self.prepare(prompt, output=output, detach=True, **options)
+        try:
+            await job.submit()
+        except asyncio.CancelledError:
+            await _abandon(job)
+            raise
+        return job
+
+    def prepare(
+        self, prompt: str, *, output: type[T] | None = None, detach: bool = False, **options: Unpack[PromptOptions]
+    ) -> Job[T]:
+        """A job whose prompt is checked now, and sent by its first `submit`, `result` or `events`."""
+        _check_keywords(options, [*PromptOptions.__annotations__, "output"])
+        adapter, schema = _adapter(output)
+        if adapter and options.get("output_schema") is not None:
+            raise BadInput("Give output or output_schema, not both")
+        request = RunRequest(
+            prompt,
+            conversation=options.get("conversation"),
+            mode=options.get("mode"),
+            model=options.get("model"),
+            assistant=options.get("assistant"),
+            key=options.get("key"),
+            token_budget=options.get("token_budget"),
+            output_schema=options.get("output_schema") if schema is None else schema,
+            detach=detach,
+        )
+        return Job(
+            Follower(self._transport, key=request.key),
+            Watcher(options.get("on_event"), options.get("on_question")),
+            adapter,
+            Prompt(checked(request), checked_uploads(options.get("files") or ())),
+        )
+
+    def job(
+        self,
+        handle: str | None = None,
+        *,
+        key: str | None = None,
+        output: type[T] | None = None,
+        on_question: OnQuestion | None = None,
+        on_event: OnProgress | None = None,
+    ) -> Job[T]:
+        """The job with that handle or key. Nothing is sent until it is used."""
+        if (handle is None) == (key is None):
+            raise BadInput("Name the job by a handle or a key, and not both")
+        checked(ResultRequest(JobRef(handle, key)))
+        return Job(Follower(self._transport, handle, key), Watcher(on_event, on_question), _adapter(output)[0])
+
+    async def jobs(self, *, offset: int = 0, limit: int = DEFAULT_PAGE) -> list[JobInfo]:
+        """A page of this caller's jobs, the most recently active first. Over NATS, the caller must sign."""
+        return list(expect(JobPage, await self.request(ListRequest(offset, limit))).jobs)
+
+    async def as_completed(self, jobs: Iterable[Job[T]]) -> AsyncGenerator[Job[T]]:
+        """Each of `jobs` as it ends, or asks what its `on_question` does not answer. Its `result` says which."""
+        async with pacing(self._transport) as pacer:
+
+            async def ended(job: Job[T]) -> Job[T]:
+                await job.wait(pacer)
+                return job
+
+            waits = [asyncio.create_task(ended(job)) for job in jobs]
+            try:
+                for next_to_end in asyncio.as_completed(waits):
+                    yield await next_to_end
+            finally:
+                for wait in waits:
+                    wait.cancel()
+                await asyncio.gather(*waits, return_exceptions=True)
+
+    async def skills(self) -> dict[str, str]:
+        """DeerFlow's skills, each with its description. A prompt that begins `/NAME` uses one."""
+        skills = expect(Notice, await self.request(PlainRequest("skills"))).facts.get("skills")
+        listed = [skill for skill in skills if isinstance(skill, dict)] if isinstance(skills, list) else []
+        return {str(skill.get("name")): str(skill.get("description") or "") for skill in listed}
+
+    async def memory(self, *, conversation: str | None = None) -> JsonValue:
+        """What DeerFlow remembers of this caller. An unsigned one names the `conversation` that it means."""
+        return expect(Notice, await self.request(PlainRequest("memory", conversation))).facts.get("memory")
+
+    async def forget(self, *, conversation: str | None = None) -> None:
+        """Erases what `memory` shows."""
+        await self.request(PlainRequest("forget", conversation))
+
+    async def request(self, request: Request) -> Result:
+        """The reply to any request that is no prompt, such as one that was read from a text command."""
+        request = checked(request)
+        if not isinstance(request, StopRequest | FileRequest | ResultRequest):
+            return await Follower(self._transport).send(request)
+        follower = Follower(self._transport, request.job.handle, request.job.key)
+        return await follower.send(replace(request, job=await follower.ref()))
+
+
+async def _abandon(job: Job[T]) -> None:
+    """Stops a job that nobody could find again."""
+    if job.handle and job.key is None:
+        try:
+            await asyncio.wait_for(job.stop(), STOP_S)
+        except (BridgeError, TimeoutError) as error:
+            log.warning("a cancelled job could not be stopped, and may go on: %s", str(error) or "no reply")

@@ -1,0 +1,286 @@
+"""A job as its caller holds it, and what the job gives."""
+
+import asyncio
+import inspect
+import itertools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Generic, cast
+
+from pydantic import JsonValue, TypeAdapter, ValidationError
+from pydantic_core import to_json
+from typing_extensions import TypeVar
+
+from cosmo_deerflow.client.files import ResultFile
+from cosmo_deerflow.client.follower import Follower, JobProgress, OnProgress
+from cosmo_deerflow.client.pacer import Pacer
+from cosmo_deerflow.client.transport import checked, expect
+from cosmo_deerflow.client.uploads import FileInput, Upload, checked_uploads
+from cosmo_deerflow.errors import (
+    BadOutput,
+    BridgeError,
+    Busy,
+    NotFound,
+    PartLost,
+    RunCancelled,
+    TimedOut,
+    first_problem,
+)
+from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.questions import Question
+from cosmo_deerflow.model.requests import FileRequest, JobRef, Reply, ResultRequest, RunRequest, StopRequest
+from cosmo_deerflow.model.results import Answer, Detached, FilePiece, Source, Stopped, TextPiece
+from cosmo_deerflow.usage import Usage
+
+T = TypeVar("T", covariant=True, default=JsonValue)
+D = TypeVar("D")
+ReplyValue = str | int | float | bool | Mapping[str, object]
+"""Text, an option or its number, or a form's values."""
+OnQuestion = Callable[[Question], ReplyValue | Awaitable[ReplyValue | None] | None]
+MAX_QUESTIONS = 100  # that `on_question` answers in a row: a model may never stop asking
+
+
+@dataclass(frozen=True, slots=True)
+class JobResult(Generic[T]):
+    """A job's whole answer. `usage` counts all its runs and subagents. Without a schema, `data` is None."""
+
+    text: str
+    data: T
+    handle: str
+    conversation: str
+    usage: Usage = Usage()
+    files: dict[str, ResultFile] = field(default_factory=dict)
+    missing_files: tuple[str, ...] = ()
+    sources: tuple[Source, ...] = ()
+    title: str | None = None
+    job_id: str | None = None
+    has_data: bool = False  # tells `data` that is null from none
+
+
+@dataclass(frozen=True, slots=True)
+class StopResult:
+    """What a stop did, and what the job had cost by then. It is false if the job had ended."""
+
+    stopped: bool
+    usage: Usage
+
+    def __bool__(self) -> bool:
+        return self.stopped
+
+
+class InputRequired(BridgeError):
+    """The job asks `question`, and waits. `so_far` holds the text and the files that came with it."""
+
+    code = "INPUT_REQUIRED"
+
+    def __init__(self, job: "Job[object]", question: Question, so_far: JobResult[None], run_id: str | None) -> None:
+        cause = f"DeerFlow asks: {question.question}"
+        super().__init__(cause, handle=so_far.handle, conversation=so_far.conversation, usage=so_far.usage)
+        self.then("Pass on_question, or answer it later with job(handle).answer(...)")
+        self.job = job
+        self.question = question
+        self.so_far = so_far
+        self.run_id = run_id
+
+    async def answer(self, answer: ReplyValue, *, files: Iterable[FileInput] = ()) -> "JobResult[object]":
+        """Answers this question and no later one, then waits for the result."""
+        return await self.job.answer(answer, files=files, run_id=self.run_id)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A request that a job has yet to send, with its files."""
+
+    request: RunRequest
+    files: Sequence[Upload] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Watcher:
+    """Who hears of a job's progress and questions, and what paces the waiting for it."""
+
+    on_event: OnProgress | None = None
+    on_question: OnQuestion | None = None
+    pacer: Pacer | None = None
+
+
+class Job(Generic[T]):
+    """One job. Leaving or cancelling a call here ends only the watching: `stop` ends the job."""
+
+    def __init__(
+        self, follower: Follower, watcher: Watcher, output: TypeAdapter[T] | None, prompt: Prompt | None = None
+    ) -> None:
+        self._follower = follower
+        self._watcher = watcher
+        self._output = output
+        self._prompt = prompt
+        self._is_attached = prompt is not None and not prompt.request.detach
+        self._latest: Answer | None = None
+
+    def __repr__(self) -> str:
+        return f"Job(id={self.id!r}, key={self.key!r})"
+
+    @property
+    def handle(self) -> str:
+        """The way back to this job. Of a job named by its key, it is empty until the host has answered."""
+        return self._follower.handle or ""
+
+    @property
+    def key(self) -> str | None:
+        return self._follower.key
+
+    @property
+    def id(self) -> str | None:
+        """The job's name in lists and events, once the host has given it."""
+        return self._follower.job_id
+
+    @property
+    def conversation(self) -> str | None:
+        return self._follower.conversation
+
+    async def result(self, *, on_question: OnQuestion | None = None) -> JobResult[T]:
+        """Waits for the whole answer. Raises InputRequired at a question that `on_question` does not answer."""
+        return await self._follow(replace(self._watcher, on_question=on_question or self._watcher.on_question))
+
+    async def answer(
+        self, answer: ReplyValue, *, files: Iterable[FileInput] = (), run_id: str | None = None
+    ) -> JobResult[T]:
+        """Answers the open question, then waits as `result` does.
+
+        It answers only the question that this object last raised or that `run_id` names, where there is one.
+        """
+        if not self.handle:
+            piece = await self._follower.send(FileRequest(await self._follower.ref()))
+            self._follower.handle = expect(TextPiece, piece).ids.handle
+        return await self._finish(await self._reply(self._watcher, answer, run_id, files), self._watcher)
+
+    async def events(self) -> AsyncGenerator[JobProgress]:
+        """The job's progress, from the start of its latest turn. It ends, or raises, as `result` would."""
+        queue = asyncio.Queue[JobProgress | None]()
+        following = asyncio.create_task(self._follow(replace(self._watcher, on_event=queue.put_nowait), afresh=True))
+        following.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while (event := await queue.get()) is not None:
+                yield event
+            following.result()
+        finally:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+
+    async def stop(self) -> StopResult:
+        """Cancels the job, whether it is queued, running or asking."""
+        stopped = expect(Stopped, await self._follower.send(StopRequest(await self._follower.ref())))
+        return StopResult(stopped.stopped, stopped.usage)
+
+    async def is_under_way(self) -> bool:
+        """Whether the job is queued or running, and so neither asks nor has ended. It does not wait."""
+        try:
+            await self._follower.send(FileRequest(await self._follower.ref()))
+        except (Busy, RunCancelled, TimedOut) as error:  # the last two are of a job that never had a run
+            return isinstance(error, Busy)
+        return False
+
+    async def partial(self) -> JobResult[None]:
+        """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
+        ref = await self._follower.ref()
+        first = expect(TextPiece, await self._follower.send(FileRequest(ref)))
+        parts, offset = [first.text], len(first.text)
+        while offset < first.size:
+            piece = expect(TextPiece, await self._follower.send(FileRequest(ref, offset=offset)))
+            if piece.size != first.size or not piece.text:
+                raise PartLost("The job's text changed while it was being fetched")
+            parts.append(piece.text)
+            offset += len(piece.text)
+        files, missing = [], []
+        for name in first.files:
+            try:
+                files.append(await self._piece(first.ids.handle, name, 0))
+            except NotFound:
+                missing.append(name)
+        return self._result(Answer(first.ids, "".join(parts), files=tuple(files), missing_files=tuple(missing)), None)
+
+    async def wait(self, pacer: Pacer | None = None) -> None:
+        """Waits as `result` does, and leaves the job's failure or question for `result` to raise."""
+        with suppress(BridgeError):
+            await self._follow(replace(self._watcher, pacer=pacer))
+
+    async def submit(self, on_event: OnProgress | None = None) -> Answer | None:
+        """Sends the prompt of a job from `Client.prepare`, once. Only a detached one leaves the answer for later."""
+        prompt, self._prompt = self._prompt, None
+        if prompt is None:
+            return None
+        request = replace(prompt.request, key=await self._follower.wire_key(), stream=on_event is not None)
+        reply = await self._follower.send(request, on_event, prompt.files)
+        return None if isinstance(reply, Detached) else expect(Answer, reply)
+
+    async def _follow(self, watcher: Watcher, *, afresh: bool = False) -> JobResult[T]:
+        # An answer is final. A question may have been answered since, by another caller.
+        known = None if afresh or (self._latest and self._latest.question) else self._latest
+        return await self._finish(known or await self.submit(watcher.on_event) or await self._fetch(watcher), watcher)
+
+    async def _fetch(self, watcher: Watcher) -> Answer:
+        """What the job next says or asks."""
+        request = ResultRequest(await self._follower.ref(), stream=watcher.on_event is not None)
+        fetch = partial(self._follower.send, request, watcher.on_event)
+        return expect(Answer, await (watcher.pacer.follow(self.id, fetch) if watcher.pacer else fetch()))
+
+    async def _finish(self, turn: Answer, watcher: Watcher) -> JobResult[T]:
+        for asked in itertools.count():
+            self._latest = turn
+            if turn.question is None:
+                break
+            reply = watcher.on_question(turn.question) if watcher.on_question and asked < MAX_QUESTIONS else None
+            answer = await reply if inspect.isawaitable(reply) else reply
+            if answer is None:
+                raise InputRequired(self, turn.question, self._result(turn, None), turn.ids.run_id)
+            turn = await self._reply(watcher, answer)
+        return self._result(turn, self._data(turn))
+
+    async def _reply(
+        self, watcher: Watcher, answer: ReplyValue, run_id: str | None = None, files: Iterable[FileInput] = ()
+    ) -> Answer:
+        value = cast(JsonValue, dict(answer) if isinstance(answer, Mapping) else answer)
+        reply = Reply(value, handle=self.handle, run_id=run_id or (self._latest.ids.run_id if self._latest else None))
+        # An attached run ends with its caller, which a job that was started to outlive its caller must not.
+        on_event = watcher.on_event if self._is_attached else None
+        request = RunRequest(reply=reply, detach=not self._is_attached, stream=on_event is not None)
+        result = await self._follower.send(checked(request), on_event, checked_uploads(files))
+        return await self._fetch(watcher) if isinstance(result, Detached) else expect(Answer, result)
+
+    def _data(self, answer: Answer) -> T:
+        value = answer.data.value if answer.data else None
+        if self._output is None:
+            return cast(T, value)
+        try:
+            return self._output.validate_json(to_json(value))
+        except ValidationError as error:  # such as a validator of the type's own, which no schema can tell
+            problem = first_problem(error) if answer.data else "the job was started with no schema"
+            raise BadOutput(
+                f"The answer does not fit `output`: {problem}",
+                handle=answer.ids.handle,
+                conversation=answer.ids.conversation,
+                usage=answer.total_usage,
+            ).then("Its text is kept: job(handle).result() gives it") from None
+
+    def _result(self, answer: Answer, data: D) -> JobResult[D]:
+        async def fetch(name: str, offset: int) -> File:
+            return await self._piece(answer.ids.handle, name, offset)
+
+        return JobResult(
+            answer.text,
+            data,
+            answer.ids.handle,
+            answer.ids.conversation,
+            answer.total_usage,
+            {file.filename: ResultFile(file, fetch) for file in answer.files},
+            answer.missing_files,
+            answer.sources,
+            answer.title,
+            answer.ids.job_id,
+            answer.data is not None,
+        )
+
+    async def _piece(self, handle: str, name: str, offset: int) -> File:
+        return expect(FilePiece, await self._follower.send(FileRequest(JobRef(handle), name, offset))).file

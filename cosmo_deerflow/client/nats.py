@@ -1,0 +1,120 @@
+"""The way to DeerFlow's Synadia agent."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+
+from pydantic import SecretStr
+from synadia_ai.agents import NatsContextError, read_context_file
+
+from cosmo_deerflow.bus.connection import NatsConnection
+from cosmo_deerflow.bus.objects import Bucket
+from cosmo_deerflow.client import keys
+from cosmo_deerflow.client.transport import OnEvent, follow
+from cosmo_deerflow.client.uploads import Upload, attached, inline_bytes, stored
+from cosmo_deerflow.errors import BadSetting, BridgeError
+from cosmo_deerflow.model.requests import Request, RunRequest
+from cosmo_deerflow.model.results import Result
+from cosmo_deerflow.settings.agent import slug
+from cosmo_deerflow.settings.common import NatsSettings
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.synadia.commands import write_envelope
+from cosmo_deerflow.synadia.remote import CutOff, RemoteAgent
+
+LOCAL_URL = "nats://127.0.0.1:4222"  # where `start --local` listens
+
+
+def nats_options(settings: NatsSettings) -> NatsSettings:
+    """The settings themselves, unless they say nothing of NATS and no context is selected."""
+    if not any(getattr(settings, name) for name in NatsSettings.model_fields):
+        try:
+            read_context_file("current")
+        except NatsContextError as error:
+            if "no NATS context is selected" in str(error):  # a broken one is the NatsConnection's to report
+                return NatsSettings(nats_url=SecretStr(LOCAL_URL))
+    return settings
+
+
+class NatsTransport:
+    """A NATS connection of our own, and the agent that the settings name. It stays with the first that it finds."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._link = NatsConnection(nats_options(settings))
+        self._finding: asyncio.Task[RemoteAgent] | None = None
+        self._agent: RemoteAgent | None = None
+        self._is_closed = False
+        self._is_cut_off = False
+
+    async def open(self) -> None:
+        self._is_closed = False
+        await self._link.connect()
+
+    async def aclose(self) -> None:
+        self._is_closed, self._agent = True, None
+        if self._finding:
+            self._finding.cancel()
+            await asyncio.gather(self._finding, return_exceptions=True)
+        await self._link.aclose()
+
+    async def agent(self) -> RemoteAgent:
+        """Calls that come together share one search, and its failure."""
+        if self._is_closed:
+            raise BridgeError("The Client is closed: use it, its jobs and their files within its `async with`")
+        if self._agent is None:
+            if self._finding is None or self._finding.done():
+                self._finding = asyncio.create_task(self._find())
+            self._agent = await asyncio.shield(self._finding)
+        return self._agent
+
+    async def host(self) -> RemoteAgent:
+        agent = await self.agent()
+        if agent.is_deerflow and not agent.takes_input:
+            raise BadSetting(f"{agent.address} runs an older release of cosmo-deerflow: upgrade that host")
+        if not agent.takes_input:
+            raise BadSetting(f"{agent.address} is not served by `cosmo-deerflow start`")
+        return agent
+
+    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload] = ()) -> Result:
+        agent = await self.host()
+        async with AsyncExitStack() as stack:
+            if files and isinstance(request, RunRequest):
+                if inline_bytes(files) <= agent.room(write_envelope(request)):
+                    request = attached(request, files)
+                elif name := agent.info.metadata.get("object_store"):
+                    request = await stack.enter_async_context(stored(request, files, Bucket(name, self._link.connect)))
+                else:
+                    how = "For larger files its operator must set object_store (start --object-store BUCKET)"
+                    raise agent.too_large("The files are").then(how)
+            try:
+                stream = await stack.enter_async_context(agent.prompt(write_envelope(request)))
+                return await follow(request, stream.next, stream.withdraw, on_event)
+            except CutOff:
+                self._is_cut_off = True
+                raise
+
+    async def wire_key(self, key: str) -> tuple[str, str | None]:
+        if (await self.host()).sender is None:
+            return keys.unsigned_key(key), None
+        earlier = keys.unsigned_key(key) if keys.has_secret() else key
+        return key, None if earlier == key else earlier
+
+    async def recover(self) -> bool:
+        if self._agent is None or (self._is_cut_off and not self._link.nc.is_connected):
+            return False
+        self._is_cut_off = False
+        with suppress(CutOff):
+            await self._agent.until_connected()
+            await self._link.settled()
+            return True
+        return False
+
+    async def job_events(self) -> tuple[NatsConnection, str] | None:
+        info = (await self.host()).info
+        return self._link, f"deerflow.jobs.{info.agent}.{info.owner}"
+
+    async def _find(self) -> RemoteAgent:
+        settings, nc = self._settings, await self._link.connect()
+        # Only the owner is left open: a named session is shared, so nobody should land in one unasked.
+        address = f"{settings.agent}.{slug(settings.owner or '') or '*'}.{slug(settings.session or 'default')}"
+        return await RemoteAgent.find(nc, address, settings.caller_grace_s, self._link.signer)

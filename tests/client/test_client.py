@@ -1,0 +1,235 @@
+"""`Client` gives the same results and errors over NATS and over a Dendrite."""
+
+import asyncio
+import os
+import secrets
+from contextlib import aclosing
+
+import pytest
+from cosmonapse import Dendrite, connect_synapse
+from pydantic import BaseModel, field_validator
+
+from cosmo_deerflow import BridgeError, Client, DeerFlowAxon, InputRequired, Source, events
+from tests.client.conftest import on_gateways, play
+from tests.harness.callers import until, unwrapped, words
+
+REPORT = b"# Report\n" + b"0123456789abcde\n" * 64
+
+
+class Company(BaseModel):
+    name: str
+    staff: int
+
+    @field_validator("name")
+    @classmethod
+    def _is_no_placeholder(cls, name):
+        assert name != "TBD"
+        return name
+
+
+async def failure(awaitable):
+    with pytest.raises(BridgeError) as caught:
+        await awaitable
+    return caught.value
+
+
+@on_gateways
+async def test_a_run_gives_its_text_files_and_cost_and_its_conversation_goes_on(serve, gateway, tmp_path):
+    client = await serve(gateway)
+    first = await client.run("@artifact 1")
+    assert (first.text, first.data, first.sources, list(first.files)) == ("Report ready.", None, (), ["report.md"])
+    assert first.usage.total_tokens >= first.usage.input_tokens >= 300
+    assert await first.files["report.md"].read() == REPORT
+    saved = [await first.files["report.md"].save(tmp_path / "new") for _ in range(2)]
+    assert [(path.name, path.read_bytes()) for path in saved] == [("report.md", REPORT), ("report (2).md", REPORT)]
+    second = await client.run("@read a.txt", conversation=first.conversation, files=[("a.txt", b"it is 42")])
+    assert "it is 42" in second.text and second.conversation == first.conversation
+    assert (await client.job(first.handle).result()).text == first.text
+
+
+@on_gateways
+async def test_a_prompt_is_never_read_as_a_command(serve, gateway):
+    client = await serve(gateway)
+    for prompt in ("/stop h1_x", '{"prompt": "/help"}'):
+        assert unwrapped((await client.run(prompt)).text) == f"echo: {prompt}"
+
+
+@on_gateways
+async def test_a_question_goes_to_a_plain_or_async_callback_or_is_raised_and_answered_later(serve, gateway):
+    async def fill(question):
+        return {"city": question.fields[0].label, "days": 3}
+
+    client = await serve(gateway)
+    chosen = await client.run("@options", on_question=lambda question: question.options[1])
+    assert unwrapped(chosen.text) == "echo: SQLite" and chosen.usage.input_tokens >= 200
+    assert "city: City\ndays: 3" in (await client.run("@form", on_question=fill)).text
+    asking = await failure(client.run("@options"))
+    assert isinstance(asking, InputRequired) and (asking.code, asking.question.question) == (
+        "INPUT_REQUIRED",
+        "Which database?",
+    )
+    assert unwrapped((await client.job(asking.handle).answer(1)).text) == "echo: PostgreSQL"
+    assert (await failure(asking.answer(2))).code == "ALREADY_ANSWERED"
+
+
+@on_gateways
+async def test_a_started_job_streams_its_events_and_another_is_stopped(serve, gateway):
+    client = await serve(gateway)
+    job = await client.start("@tokens 5 0.05")
+    heard = [event async for event in job.events()]
+    assert heard[0] == events.RunStarted(job.handle, job.conversation, job.id)
+    assert "".join(event.delta for event in heard if isinstance(event, events.Text)) == words(5)
+    assert (await job.result()).text == words(5) and not await job.stop()
+    long = await client.start("@tokens 600 0.1")
+    assert await long.is_under_way() and await client.job(long.handle).stop()
+    stopped = await failure(long.result())
+    assert (stopped.code, stopped.recoverable, stopped.handle) == ("RUN_CANCELLED", False, long.handle)
+
+
+@on_gateways
+async def test_a_key_starts_one_job_whoever_asks_and_however(serve, gateway):
+    client, key = await serve(gateway), f"q3/{secrets.token_hex(4)}"
+    job, result = await asyncio.gather(client.start("@tokens 3", key=key), client.run("@tokens 3", key=key))
+    assert (job.handle, result.text) == (result.handle, words(3))
+    assert (await client.job(key=key).result()).handle == job.handle
+    assert (await failure(client.run("another", key=key))).code == "KEY_CONFLICT"
+    assert (await failure(client.job(key=f"{key}?").result())).code == "NOT_FOUND"
+    assert (await failure(client.run("@options", key=f"{key}/2"))).code == "INPUT_REQUIRED"
+    assert unwrapped((await client.job(key=f"{key}/2").answer("DuckDB")).text) == "echo: DuckDB"
+
+
+@on_gateways
+async def test_a_cut_answer_is_an_error_whose_text_and_cost_can_be_had(serve, gateway):
+    client = await serve(gateway)
+    cut = await failure(client.run(play({"text": "The causes are", "finish": "length"})))
+    assert (cut.code, cut.usage.input_tokens >= 100) == ("INCOMPLETE", True)
+    assert (await client.job(cut.handle).partial()).text == "The causes are"
+    spent = await failure(client.run("@loop 12", token_budget=150))
+    assert spent.code == "BUDGET_EXCEEDED" and spent.handle and spent.usage.total_tokens > 150
+
+
+@on_gateways
+async def test_output_is_checked_and_typed_and_citations_are_sources(serve, gateway):
+    client = await serve(gateway)
+    acme = play({"text": 'Here:\n```json\n{"name": "Acme", "staff": 7}\n```'})
+    result = await client.run(acme, output=Company)
+    assert result.data == Company(name="Acme", staff=7) and result.text.startswith("Here:")
+    assert (await client.job(result.handle).result()).data == {"name": "Acme", "staff": 7}
+    assert (await client.run(play({"text": "[1, 2]"}), output_schema={"type": "array"})).data == [1, 2]
+    refused = await failure(client.run(acme.replace("Acme", "TBD"), output=Company))
+    assert refused.code == "BAD_OUTPUT" and refused.handle
+    assert (await client.run("@cite")).sources == (Source("NATS Docs", "https://example.com/nats", seen=False),)
+
+
+async def test_busy_names_the_job_in_the_way_and_it_is_never_taken_for_ours(serve, standin):
+    client = await serve(standin)
+    first = await client.start("@tokens 600 0.1")
+    second = client.prepare("hi", conversation=first.conversation)
+    busy = await failure(second.result())
+    assert (busy.code, busy.recoverable, busy.handle, second.handle) == ("BUSY", True, first.handle, "")
+    assert await first.is_under_way()
+
+
+async def test_cancelling_a_run_stops_its_job_unless_it_has_a_key(serve, standin):
+    client = await serve(standin)
+    for key in (None, "kept"):
+        heard = []
+        running = asyncio.create_task(client.run("@tokens 600 0.1", key=key, on_event=heard.append))
+        await until(lambda heard=heard: heard)
+        running.cancel()
+        await asyncio.wait([running])
+        assert running.cancelled() and await client.job(heard[0].handle).is_under_way() == (key is not None)
+
+
+async def test_a_prompt_that_is_cancelled_while_it_waits_never_runs(serve, standin):
+    client, heard = await serve(standin, max_runs=1), []
+    blocker = await client.start("@tokens 600 0.1")
+    waiting = asyncio.create_task(client.run("never", on_event=heard.append))
+    await until(lambda: events.Queued() in heard)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    await blocker.stop()
+    await client.run("later")
+    assert len(standin.runs) == 2
+
+
+async def test_files_above_the_message_limit_travel_whole_both_ways(serve, standin, tmp_path):
+    client, data = await serve(standin, object_store=f"b{secrets.token_hex(4)}"), os.urandom(2 << 20)
+    (tmp_path / "big.bin").write_bytes(data)
+    for _ in range(2):
+        result = await client.run("@artifact 2000", files=[tmp_path / "big.bin"], key="big")
+    [thread] = (thread for thread in standin.threads.values() if thread.uploads)
+    assert thread.uploads["big.bin"] == data and len(standin.runs) == 1
+    assert await result.files["report.md"].read() == REPORT + REPORT[9:] * 1999
+
+
+async def test_without_a_bucket_a_large_file_is_refused_with_the_way_round(serve, standin):
+    error = await failure((await serve(standin)).run("hi", files=[("big", bytes(900_000))]))
+    assert (error.code, standin.runs) == ("BAD_INPUT", []) and "object_store" in error.message
+
+
+async def test_the_answer_arrives_once_although_its_host_goes_away(serve, embed_host, standin):
+    client, heard = await serve(standin), []
+    running = asyncio.create_task(client.run("@tokens 20 0.05", on_event=heard.append))
+    await until(lambda: any(isinstance(event, events.Text) for event in heard))
+    await serve.host.stop()
+    await embed_host(standin, namespace=serve.host.namespace)
+    assert ((await running).text, len(standin.runs)) == (words(20), 1)
+    assert "Refetch" in [type(event).__name__ for event in heard]
+
+
+@pytest.mark.parametrize("has_queue", [False, True])
+async def test_many_jobs_come_in_the_order_in_which_they_end(serve, standin, has_queue, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.client.pacer.MAX_FOLLOWED", 2)
+    monkeypatch.setattr("cosmo_deerflow.client.pacer.TURN_S", 0.1)
+    client = await serve(standin, job_queue=f"Q{secrets.token_hex(4)}" if has_queue else None)
+    first, second, third = [await client.start("@tokens 600 0.1") for _ in range(3)]
+    answered = await client.start("@options", on_question=lambda _: 2)
+    async with aclosing(client.as_completed([first, second, third, answered])) as ended:
+        assert await anext(ended) is answered and unwrapped((await answered.result()).text) == "echo: SQLite"
+        for job in (third, first, second):
+            await job.stop()
+            assert await anext(ended) is job and (await failure(job.result())).code == "RUN_CANCELLED"
+        assert await anext(ended, None) is None
+
+
+async def test_a_dendrite_lists_its_jobs_and_an_unsigned_caller_is_told_why_not(serve, standin, wire):
+    client = await serve(standin)
+    results = [await client.run("hi", key=key) for key in ("a", "b")]
+    assert "deep-research" in await client.skills()
+    if wire == "nats":
+        assert (await failure(client.jobs())).code == "FORBIDDEN"
+    else:
+        [job] = await client.jobs(offset=1, limit=1)
+        assert (job.key, job.handle, job.state, job.id) == ("a", results[0].handle, "completed", results[0].job_id)
+
+
+async def test_on_the_dev_synapse_an_answer_and_a_file_larger_than_a_signal_are_whole(standin, dev_synapse):
+    synapse = await connect_synapse(dev_synapse)
+    dendrite = Dendrite(synapse=synapse)
+    dendrite.attach_axon(DeerFlowAxon(neuron_id="df", deerflow_url=standin.url, drain_s=0))
+    async with dendrite:
+        client = Client.on(dendrite, neuron="df")  # with no `async with`
+        assert await (await client.run("@artifact 70")).files["report.md"].read() == REPORT + REPORT[9:] * 69
+        assert (await client.run("@tokens 12000")).text == words(12000)
+    await synapse.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"modee": "pro"}, "did you mean mode?"),
+        ({"mode": "turbo"}, "flash"),
+        ({"key": " "}, "key"),
+        ({"token_budget": 0}, "token_budget"),
+        ({"files": "a.txt"}, "must be a list"),
+        ({"files": ["absent"]}, "does not exist"),
+        ({"files": [("../a", b"")]}, "Unsafe"),
+        ({"model": "\udcff"}, "UTF-8"),
+        ({"output": asyncio.Event}, "pydantic"),
+        ({"output": Company, "output_schema": {}}, "not both"),
+    ],
+)
+async def test_a_bad_keyword_is_refused_before_anything_is_sent(options, problem):
+    error = await failure(Client(transport=None).run("hi", **options))
+    assert error.code == "BAD_INPUT" and problem in error.message
