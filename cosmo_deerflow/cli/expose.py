@@ -1,7 +1,6 @@
 """`cosmo-deerflow expose`."""
 
 import logging
-from typing import Any
 
 import click
 
@@ -23,6 +22,8 @@ CENSUS_WAITS_S = (0.4, 2)
 @click.argument("neuron_id")
 @click.option("--agent", metavar="VALUE", help="The agent token in the subject. Default: the Neuron's id.")
 @click.option("--input-key", default="prompt", show_default=True, help="The input field that gets the text.")
+@click.option("--json-input", is_flag=True, help="The text is a JSON object, and that is the Neuron's whole input.")
+@click.option("--description", default="", metavar="TEXT", help="What callers see of the agent in discovery.")
 @setting_flags(
     [
         *(name for name in AgentSettings.model_fields if name != "agent"),
@@ -31,12 +32,14 @@ CENSUS_WAITS_S = (0.4, 2)
         "namespace",
     ]
 )
-def expose(neuron_id: str, agent: str | None, input_key: str, **flags: Any) -> None:
+def expose(neuron_id: str, agent: str | None, input_key: str, json_input: bool, description: str, **flags: object) -> None:
     """Republish any Neuron on the Synapse as a Synadia agent."""
     # An `agent` from the environment or the file is DeerFlow's, and sharing it would split the traffic.
     token = agent or slug(neuron_id).replace("_", "-")
     if not token:
         raise BadSetting(f"The id {quoted(neuron_id)} makes no agent token: pass --agent")
+    if json_input and input_key != "prompt":
+        raise BadSetting("--json-input gives the whole input, so it does not go with --input-key")
     settings = settings_from(flags | {"agent": token})
     require_owner(settings)
 
@@ -55,7 +58,8 @@ def expose(neuron_id: str, agent: str | None, input_key: str, **flags: Any) -> N
             namespace=namespace,
             nc=(await process.link()).nc,
             neuron_id=neuron_id,
-            translator=PassThrough(input_key),
+            translator=PassThrough(input_key, json_input),
+            description=description,
             **settings.model_dump(include=set(AgentSettings.model_fields)),
         )
         await process.stack.enter_async_context(adapter)

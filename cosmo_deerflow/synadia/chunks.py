@@ -195,8 +195,9 @@ class ChunkWriter:
     def question(self, asked: Clarification | Permission) -> Iterator[Frame]:
         """All of a question but its `query`: the files so far, and its structure."""
         context, attached = asked.payload.get("context"), list[int]()
-        if isinstance(asked, Permission):
-            question, context = questions.Question(permission_text(asked)), {"permission": asked.payload}
+        if isinstance(asked, Permission):  # its context may hold the very output that a policy holds back
+            shown = {name: value for name, value in asked.payload.items() if name != "context"}
+            question, context = questions.Question(permission_text(asked)), {"permission": shown}
         else:
             question = questions.from_payload(asked.payload)
             context = context if isinstance(context, dict) else {}
@@ -364,7 +365,7 @@ class ChunkReader:
         self._message_at = 0  # in `_kept`
         self._lead: str | None = None  # after a retry, what the abandoned message began with
         self._note_chars = 0
-        self._size = 0
+        self.size = 0  # the characters that it holds
         self._files: list[File] = []
         self._closed_at = 0  # in `_files`, at the last question or summary
         self._attached: list[File] = []  # those that it lists
@@ -544,8 +545,8 @@ class ChunkReader:
         return meta | {"artifacts": artifacts}
 
     def _hold(self, chars: int) -> None:
-        self._size += chars
-        if self._size > MAX_REPLY_CHARS:
+        self.size += chars
+        if self.size > MAX_REPLY_CHARS:
             raise TooLarge(f"The agent's answer is larger than {MAX_REPLY_CHARS >> 20} MiB")
 
 

@@ -237,6 +237,7 @@ class ChunkStream:
         self.reader = ChunkReader(is_ours=agent.is_ours)
         self.query: QueryChunk | None = None
         self.status = ""
+        self.refusal: BridgeError | None = None  # the agent's own error, once it has sent one
         self._agent = agent
         self._messages = messages
         self._events: deque[Event] = deque()
@@ -286,7 +287,8 @@ class ChunkStream:
                 raise NoAgent(f"No Synadia agent answers at {agent.address} any more")
             if (code := headers.get(ERROR_CODE_HEADER)) is not None:
                 status = int(code) if re.fullmatch(r"[0-9]{3}", code) else 500
-                raise self.reader.error(status, headers.get(ERROR_HEADER, ""), message.data)
+                self.refusal = self.reader.error(status, headers.get(ERROR_HEADER, ""), message.data)
+                raise self.refusal
         elif not message.data:
             if agent.nc.stats["reconnects"] != self._reconnects and not agent.is_ours:
                 raise PartLost("The NATS connection was interrupted, so part of the answer may have been lost")

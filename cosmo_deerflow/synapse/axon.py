@@ -2,28 +2,69 @@
 
 import hashlib
 import secrets
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Protocol, TypedDict, Unpack, cast
 
 from cosmonapse import Axon, Dendrite, Directed, Signal, SignalType
+from cosmonapse.axon import ContextFetcher, OutputParser
 from cosmonapse.envelope import new_event_id, task_signal
-from cosmonapse.glia import Mode
+from cosmonapse.glia import Direction, Glia, RepairPolicy, mark_exempt
 from cosmonapse.synapse.base import Subscription
 from pydantic import ValidationError
 
-from cosmo_deerflow.errors import TooLarge
+from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, TooLarge, Unreachable
+from cosmo_deerflow.settings.keywords import SettingKeywords
+from cosmo_deerflow.settings.loading import check_keywords
+from cosmo_deerflow.synapse import policy, privates
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.context import CURRENT, SynadiaMeta, TaskContext
-from cosmo_deerflow.synapse.progress import SignalWriter
+from cosmo_deerflow.synapse.outputs import Json, write_error
 from cosmo_deerflow.synapse.registry import census, subject
+from cosmo_deerflow.synapse.signals import SignalWriter
 from cosmo_deerflow.synapse.sizes import limit_of
 
+CENSUS_S = 0.3
 _RANDOM_CHARS = 16  # of a ULID
 _SEAL_CHARS = 6
 
 
+class AxonKeywords(TypedDict, total=False):
+    """The keywords of a stock Axon that ours take too."""
+
+    capabilities: list[str] | None
+    catch_all: bool
+    version: str | None
+    neuron_kind: str
+    context_fetcher: ContextFetcher | None
+    tool_standard: str | None
+    parallel_tools: bool
+    output_parser: OutputParser | None
+    glia: Glia | None
+    strict_output: bool
+    repair: RepairPolicy | None
+
+
+class AxonAndSettingKeywords(AxonKeywords, SettingKeywords, total=False):
+    """The keywords of a stock Axon, and the settings."""
+
+
+def split_keywords(keywords: Mapping[str, object]) -> tuple[AxonKeywords, SettingKeywords]:
+    given, ours = dict(keywords), AxonKeywords.__annotations__
+    for name in "engrams", "effectors":
+        if given.pop(name, None):
+            raise BadSetting(f"{name}= would be ignored, since the agent calls only its own tools").then(
+                "To let DeerFlow call them, declare each as [tools.NAME] and run `cosmo-deerflow tools`"
+            )
+    check_keywords(given, also=ours)
+    axon = {name: given.pop(name) for name in ours if name in given}
+    return cast(AxonKeywords, axon), cast(SettingKeywords, given)
+
+
 class StreamingNeuron(Protocol):
-    async def __call__(self, input: dict[str, Any], context: list[Any], /) -> dict[str, Any]: ...
+    """What a StreamingAxon hosts."""
+
+    async def __call__(self, input: Json, context: list[object], /) -> Json: ...
 
     def stopped(self, trace_id: str) -> None:
         """A STOP passed, perhaps for a trace on which a question is open."""
@@ -32,93 +73,148 @@ class StreamingNeuron(Protocol):
         """Returns once all calls have ended or been interrupted."""
 
 
-def keep_answers_as_text(neuron_class: type) -> None:
-    """An Axon takes any class whose name ends in `Neuron` for a language model, and turns an answer
-    that quotes a tool call into a call of that tool."""
-    neuron_class.__name__ += "Function"
+class TextNeuron:
+    """A Neuron whose answer stays text on a stock Axon, even if it quotes a tool call."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        privates.keep_answers_as_text(cls)
+
+
+keep_answers_as_text = privates.keep_answers_as_text
 
 
 class _Hosted:
+    """The `neuron_fn` of a StreamingAxon."""
+
     def __init__(self, neuron: StreamingNeuron, closing: Callable[[], Awaitable[None]]) -> None:
         self._neuron = neuron
         self.aclose = closing
 
-    async def __call__(self, input: dict[str, Any], context: list[Any]) -> dict[str, Any]:
-        reply = await self._neuron(input, context)
-        if reply.get("__error__") and (task := CURRENT.get()):
-            task.error_facts = {name: reply[name] for name in ("handle", "conversation", "usage") if name in reply}
-        return reply
+    async def __call__(self, input: Json, context: list[object]) -> Json:
+        if (task := CURRENT.get()) is None:
+            return await self._neuron(input, context)
+        if task.failure:
+            return write_error(task.failure)
+        task.reply = await self._neuron(input, context)
+        return task.reply
+
+
+async def _fetch(fetcher: ContextFetcher, reference: str) -> list[object]:
+    """A stock Axon would only log a failure, and run the TASK without its context."""
+    try:
+        return await fetcher(reference)
+    except Exception as error:
+        if task := CURRENT.get():
+            task.failure = Unreachable(f"The context_fetcher failed with {type(error).__name__}, so nothing was run")
+        raise
 
 
 class StreamingAxon(Axon):
-    """Works on a stock Dendrite. A `private` one is on a Synapse that only its adapter reaches, and
-    believes what a TASK says of its sender."""
+    """An Axon with progress signals, concurrent TASKs and replicas, for a stock Dendrite.
 
-    def __init__(self, *, neuron_id: str, neuron: StreamingNeuron, private: bool = False, **axon: Any) -> None:
+    A `private` one is on a Synapse that only its adapter reaches, and believes what a TASK says of its sender.
+    """
+
+    def __init__(
+        self, *, neuron_id: str, neuron: StreamingNeuron, private: bool = False, **axon: Unpack[AxonKeywords]
+    ) -> None:
+        policy.refuse_tool_rules(axon.get("glia"))
+        if fetcher := axon.get("context_fetcher"):
+            axon["context_fetcher"] = partial(_fetch, fetcher)
         super().__init__(neuron_id=neuron_id, neuron_fn=_Hosted(neuron, self._close), **axon)
         self._neuron = neuron
         self._private = private
-        self._intake: ConcurrentSynapse | None = None
-        self._answers: Subscription | None = None
-        self.on_connect(self._listen_for_answers)
+        self._synapse: ConcurrentSynapse | None = None
+        self._escalations = policy.Escalations(neuron_id)
+        self._subscriptions: list[Subscription] = []
+        self.on_connect(self._listen)
 
     def attach_to(self, dendrite: Dendrite) -> None:
         super().attach_to(dendrite)
-        self._intake = ConcurrentSynapse.install(dendrite, self)
-        self._intake.on_stop.append(self._neuron.stopped)
+        self._synapse = ConcurrentSynapse.install(dendrite, self)
+        self._synapse.on_stop.append(self._neuron.stopped)
 
     async def step_aside(self) -> None:
         """Sends new TASKs to other replicas. With none, they keep coming here, to be refused."""
-        if self._intake and self.dendrite:
-            hosts = await census(self._intake.inner, self.dendrite.namespace, 0.3, working=True)
-            if hosts[self.neuron_id] > self._intake.can_work[self.neuron_id]:
-                await self._intake.set_joined(False)
+        await self.set_can_work(False)
 
     async def set_can_work(self, can_work: bool) -> None:
         """Call after each check of the host's health. While it cannot work and a replica can, it takes no TASK."""
-        if self._intake and self.dendrite:
-            self._intake.can_work[self.neuron_id] = can_work
-            namespace = self.dendrite.namespace
-            joined = can_work or not (await census(self._intake.inner, namespace, 0.3, working=True))[self.neuron_id]
-            await self._intake.set_joined(joined)
+        if (synapse := self._synapse) and self.dendrite:
+            synapse.can_work[self.neuron_id] = can_work
+            others = not can_work and await census(synapse.inner, self.dendrite.namespace, CENSUS_S, working=True)
+            await synapse.set_joined(synapse.can_work[self.neuron_id] or not (others and others[self.neuron_id]))
 
     async def handle_task(self, task: Signal) -> Signal:
-        intake, dendrite = self._intake, self.dendrite
-        if intake is None or dendrite is None:
+        if self._synapse is None or self.dendrite is None:
             return await super().handle_task(task)
-        size = limit_of(intake.inner)
-        guarded = bool(self.glia and self.glia.mode is Mode.ENFORCE and self.glia.has_policies)
-        progress = SignalWriter(dendrite, self.neuron_id, task, size, guarded)
-        caller = self._caller(task)
-        job = TaskContext(
+        try:
+            decision = policy.decision_in(task) if self.glia else None
+            reply = await (self._decided(task, decision) if decision is not None else self._run(task, task.parent_id))
+            size = limit_of(self._synapse)
+            if size.room([reply.payload, reply.meta]) < 0:
+                raise TooLarge(f"The reply is larger than this Synapse carries ({size.limit} bytes)")
+        except BridgeError as error:
+            payload = {name: value for name, value in write_error(error).items() if name != "__error__"}
+            return task.reply(SignalType.ERROR, payload, Directed(id=self.neuron_id))
+        if reply.type is SignalType.PERMISSION:
+            await self._escalations.note(reply)
+        return reply
+
+    async def _run(self, task: Signal, answers: str | None) -> Signal:
+        synapse = self._synapse
+        assert synapse and self.dendrite
+        size = limit_of(synapse)
+        progress = SignalWriter(self.dendrite, self.neuron_id, task, size, policy.is_enforcing(self.glia))
+        context = TaskContext(
             trace_id=task.trace_id,
             size=size,
             emit=progress.emit,
-            caller=caller,
-            may_choose_keys=not self._private or bool(caller and caller.sender),
+            caller=self._caller(task),
+            owns_input=self._private,
             context_ref=task.payload.get("context_ref"),
             finalize=bool(task.payload.get("finalize")),
-            answers=task.parent_id,
+            answers=answers,
             asks=self._new_question_id(),
-            stop_reason=lambda: (stop := intake.stops.get(task.trace_id)) and stop.payload.get("reason"),
+            stop_reason=lambda: (stop := synapse.stops.get(task.trace_id)) and stop.payload.get("reason"),
         )
-        token = CURRENT.set(job)
+        token = CURRENT.set(context)
         try:
             reply = await super().handle_task(task)
         finally:
             CURRENT.reset(token)
             await progress.aclose()
-        if job.finalize:
+        if context.finalize:
             task.payload["finalize"] = True  # the Dendrite reads it next, and then sends FINAL
-        if reply.type is SignalType.CLARIFICATION and job.asks:
-            reply.id = job.asks
-        if reply.type is SignalType.ERROR:
-            reply.payload |= job.error_facts
-        if size.room([reply.payload, reply.meta]) < 0:
-            error = TooLarge(f"The reply is larger than this Synapse carries ({size.limit} bytes)")
-            payload = {"code": error.code, "message": error.message, "recoverable": False}
-            return task.reply(SignalType.ERROR, payload, Directed(id=self.neuron_id))
+        match reply.type, context.reply:
+            case SignalType.CLARIFICATION, _ if context.asks:
+                reply.id = context.asks
+            case SignalType.ERROR, {"__error__": True} as marker:  # a stock Axon drops these
+                reply.payload |= {name: marker[name] for name in ("handle", "conversation", "usage") if name in marker}
+            case SignalType.PERMISSION, made:  # the follow-up TASK will hold nothing of this one
+                held = {"finalize": context.finalize} | ({} if made else task.payload)
+                pending = {"payload": held, "meta": task.meta, "answers": answers}
+                reply.payload["context"] = (reply.payload.get("context") or {}) | {"pending_task": pending}
         return reply
+
+    async def _decided(self, task: Signal, decision: Json) -> Signal:
+        """Does what an escalation held back. The card may deny the grant, but does not escalate it again."""
+        assert self.glia
+        outcome = await self.glia.check(task, direction=Direction.INBOUND, component=self.neuron_id)
+        if outcome and outcome.denied:
+            raise Forbidden(f"Refused by policy: {outcome.reason}")
+        held = await self._escalations.take(task)
+        if decision.get("granted") is not True:
+            raise Forbidden(f"Refused by policy: the permission was not granted ({decision.get('reason') or 'no reason'})")
+        match held:
+            case {"pending_task": {"payload": dict(payload)}, "pending_output": dict(output)}:
+                task.payload["finalize"] = payload.get("finalize")
+                return task.reply(SignalType.AGENT_OUTPUT, output, Directed(id=self.neuron_id))
+            case {"pending_task": {"payload": dict(payload), "meta": dict(meta), "answers": str() | None as answers}}:
+                task.payload, task.meta = payload, meta
+                return await self._run(mark_exempt(task), answers)
+        raise Forbidden("Refused by policy: that permission cannot be taken up here")
 
     def _caller(self, task: Signal) -> SynadiaMeta | None:
         if "synadia" not in task.meta:
@@ -141,28 +237,33 @@ class StreamingAxon(Axon):
         digest = hashlib.sha256(f"{self.neuron_id}\n{head}".encode()).hexdigest()
         return head + digest[:_SEAL_CHARS].upper()
 
-    async def _listen_for_answers(self, _: object) -> None:
-        """Plain `cosmo answer` sends a CLARIFICATION_ANSWER, which by itself resumes nothing."""
+    async def _listen(self, _: object) -> None:
         assert self.dendrite
-        dendrite = self.dendrite
+        subscribe, group = self.dendrite.subscribe, f"answers:{self.neuron_id}"
+        self._subscriptions.append(await subscribe(SignalType.CLARIFICATION_ANSWER, self._resume, queue_group=group))
+        if self.glia:
+            self._subscriptions += [
+                await subscribe(SignalType.PERMISSION_DECISION, self._resume, queue_group=group),
+                await subscribe(SignalType.PERMISSION, self._escalations.note),
+                await subscribe(SignalType.TASK, self._escalations.note),
+            ]
 
-        async def resume(answer: Signal) -> None:
-            if answer.parent_id and self._sealed(answer.parent_id) == answer.parent_id:
-                follow_up = task_signal(
-                    trace_id=answer.trace_id,
-                    parent_id=answer.parent_id,
-                    directed=Directed(id=self.neuron_id),
-                    input={"clarification": {"answer": answer.payload.get("answer")}},
-                )
-                await dendrite.synapse.publish(subject(dendrite.namespace, SignalType.TASK), follow_up)
-
-        self._answers = await dendrite.subscribe(
-            SignalType.CLARIFICATION_ANSWER, resume, queue_group=f"answers:{self.neuron_id}"
-        )
+    async def _resume(self, answer: Signal) -> None:
+        """Plain `cosmo answer` sends a CLARIFICATION_ANSWER or a PERMISSION_DECISION, which alone resume nothing."""
+        assert self.dendrite
+        asked = answer.parent_id or ""
+        if answer.type is SignalType.PERMISSION_DECISION and asked in self._escalations:
+            input = {"permission": answer.payload}
+        elif answer.type is SignalType.CLARIFICATION_ANSWER and self._sealed(asked) == asked:
+            input = {"clarification": {"answer": answer.payload.get("answer")}}
+        else:
+            return
+        task = task_signal(trace_id=answer.trace_id, parent_id=asked, directed=Directed(id=self.neuron_id), input=input)
+        await self.dendrite.synapse.publish(subject(self.dendrite.namespace, SignalType.TASK), task)
 
     async def _close(self) -> None:
-        if self._answers:
-            await self._answers.unsubscribe()
+        while self._subscriptions:
+            await self._subscriptions.pop().unsubscribe()
         await self._neuron.aclose()
-        if self._intake:
-            await self._intake.finish(self.neuron_id)
+        if self._synapse:
+            await self._synapse.finish(self.neuron_id)

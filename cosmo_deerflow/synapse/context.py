@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from cosmonapse.envelope import ambient_trace, new_trace_id
 from pydantic import BaseModel, Field, JsonValue
+from pydantic_core import to_json
 
-from cosmo_deerflow.model.events import Emit, ignore
-from cosmo_deerflow.model.requests import Caller, RequestContext
+from cosmo_deerflow.errors import BadInput, BridgeError
+from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Emit, ignore
+from cosmo_deerflow.model.requests import MAX_PROMPT_CHARS, Caller, RequestContext
 from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
 VIA = "cosmo_via"
@@ -17,7 +19,13 @@ CALLER_GONE = "caller_gone"
 """The STOP reason for a caller who vanished: the run is cancelled unless another follows it."""
 _NOT_WISHED = (CALLER_GONE, "retry", "part_lost", "shutting_down", "overloaded", "timed_out", "unreachable")
 """The reasons of a STOP that nobody asked for: cosmonapse's retry, and the adapter giving up."""
-CONFIRM_CALLER: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("confirm_caller", default=None)
+
+
+async def _is_there() -> None:
+    pass
+
+
+CONFIRM_CALLER: ContextVar[Callable[[], Awaitable[None]]] = ContextVar("confirm_caller", default=_is_there)
 """Raises if the Synadia caller has gone. Only a Neuron on the adapter's own LocalSynapse inherits it."""
 
 
@@ -33,17 +41,28 @@ class SynadiaMeta(BaseModel):
 
 @dataclass
 class TaskContext:
+    """The TASK that a Neuron is serving, across the calls of its Axon's repair loop."""
+
     trace_id: str
     size: SizeLimit
     emit: Emit = ignore
     caller: SynadiaMeta | None = None
-    may_choose_keys: bool = True
+    owns_input: bool = False  # nobody else reads the input, so the Neuron may empty it once it is parsed
     context_ref: str | None = None
     finalize: bool = False  # a Neuron that resumes a question restores it
     answers: str | None = None  # the id of the CLARIFICATION that this TASK answers
     asks: str | None = None  # the id that a CLARIFICATION from this TASK will have
     stop_reason: Callable[[], object] = field(default=lambda: None)
-    error_facts: dict[str, JsonValue] = field(default_factory=dict)  # what a stock Axon drops from an error marker
+    failure: BridgeError | None = None  # why the Neuron must not be called
+    reply: dict[str, JsonValue] | None = None  # of the call before this one
+
+    @property
+    def may_choose_keys(self) -> bool:
+        return not self.owns_input or bool(self.sender)
+
+    @property
+    def sender(self) -> str:
+        return (self.caller and self.caller.sender) or ""
 
     def request_context(self) -> RequestContext:
         """What the service needs of this."""
@@ -59,17 +78,36 @@ class TaskContext:
             caller_vanished=lambda: self.stop_reason() in _NOT_WISHED,
         )
 
-    @property
-    def sender(self) -> str:
-        return (self.caller and self.caller.sender) or ""
 
-
-CURRENT: ContextVar[TaskContext | None] = ContextVar("cosmo_deerflow_job", default=None)
+CURRENT: ContextVar[TaskContext | None] = ContextVar("cosmo_deerflow_task", default=None)
 
 
 def current_context(size_on_stock_axon: SizeLimit) -> TaskContext:
     """The TaskContext that our Axon set. A stock Axon gives only the trace, and a direct call nothing."""
-    if job := CURRENT.get():
-        return job
+    if task := CURRENT.get():
+        return task
     trace = ambient_trace()
     return TaskContext(trace[0], size_on_stock_axon) if trace else TaskContext(new_trace_id(), UNLIMITED)
+
+
+def with_context(prompt: str, context: object) -> str:
+    """`prompt` and what the Axon's `context_fetcher` gave. It comes second, since a prompt may begin with a skill."""
+    if not context:
+        return prompt
+    items = context if isinstance(context, list | tuple) else [context]
+    texts = (item if isinstance(item, str) else to_json(item, fallback=str).decode() for item in items)
+    whole = MESSAGE_SEPARATOR.join([prompt, "Context for this request:", *texts])
+    if len(whole) > MAX_PROMPT_CHARS:
+        raise BadInput(f"The prompt and its context are longer than {MAX_PROMPT_CHARS:,} characters")
+    return whole
+
+
+def repair_prompt(repair: object) -> str:
+    """What to tell a model whose answer the Axon's repair loop sent back, from the input's `repair`."""
+    problem = repair.get("problem") if isinstance(repair, dict) else repair
+    return f"Your answer was not accepted: {problem}\n\nGive the whole answer again, with that put right."
+
+
+def files_note(names: list[str]) -> str:
+    """The end of a chat's reply, which shows nothing but text."""
+    return f"{MESSAGE_SEPARATOR}Files that come with this answer: {', '.join(names)}" if names else ""

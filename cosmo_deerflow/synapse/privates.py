@@ -26,3 +26,9 @@ async def stop_producer(synapse: Synapse) -> None:
     """For a KafkaSynapse that failed to connect: its `close` skips the producer, which then logs an error."""
     if producer := getattr(synapse, "_producer", None):
         await producer.stop()
+
+
+def keep_answers_as_text(neuron_class: type) -> None:
+    """A stock Axon guesses from the name of a Neuron's class, and from its `model`, that it is a language model,
+    and then turns an answer that quotes a tool call into that call. `mcp` in the name stops every such guess."""
+    neuron_class.__name__ += "_like_mcp"

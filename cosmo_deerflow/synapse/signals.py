@@ -4,17 +4,26 @@ cosmonapse has types for plans and tools. Everything else is a CONTEXT_SYNC whos
 `kind`. `meta.seq` numbers one TASK's progress from 0, so that a consumer can see a hole.
 """
 
+import asyncio
 import json
-from dataclasses import asdict, dataclass, fields
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 
-from cosmonapse import Signal, SignalType
+from cosmonapse import Dendrite, Directed, Signal, SignalType
+from cosmonapse.dendrite import TraceLimitExceeded
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
+from cosmo_deerflow.concurrency import BackgroundTasks
+from cosmo_deerflow.synapse import liveness
+from cosmo_deerflow.synapse.sizes import SizeLimit
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.events import Event, FileSoFar, Plan, ToolCall, ToolResult, UsageUpdate
 from cosmo_deerflow.synapse.outputs import Json, read_file, write_file
 from cosmo_deerflow.usage import Usage
+
+log = logging.getLogger(__name__)
 
 MAX_DETAIL_CHARS = 4000
 _UNSTATED = "failed"  # the `error` of a tool whose output callers may not see
@@ -120,3 +129,64 @@ def _from_snapshot(kind: str, snapshot: object) -> Event | None:
     if kind == "file":
         return FileSoFar(read_file(snapshot))
     return _READERS[kind].validate_python(snapshot) if kind in _READERS else None
+
+
+class SignalWriter:
+    """The sender of one TASK's progress.
+
+    With `guarded`, sends nothing that a model or a tool wrote: a Glia card checks only the reply.
+    """
+
+    def __init__(self, dendrite: Dendrite, neuron_id: str, task: Signal, size: SizeLimit, guarded: bool) -> None:
+        self._dendrite = dendrite
+        self._directed = Directed(id=neuron_id)
+        self._task = task
+        self._size = size
+        self._guarded = guarded
+        self._seq = 0
+        self._open = True
+        self._tasks = BackgroundTasks()
+        self._timer = asyncio.get_running_loop().call_later(liveness.KEEPALIVE_S, self._keep_alive)
+
+    async def emit(self, happened: Sequence[Event]) -> None:
+        for event in happened:
+            if self._guarded and not isinstance(event, events.Queued | events.RunStarted | UsageUpdate | events.Keepalive):
+                continue
+            for part in self._fitted(event):
+                if not self._open:
+                    return
+                await self._send(part)
+
+    async def aclose(self) -> None:
+        self._open = False
+        self._timer.cancel()
+        await self._tasks.close()
+
+    def _fitted(self, event: Event) -> Iterator[Event]:
+        if self._size.limit is None:
+            yield event
+        elif isinstance(event, events.Text | events.Reasoning):
+            step = self._size.text_chars
+            yield from (type(event)(event.delta[at : at + step]) for at in range(0, len(event.delta), step))
+        elif self._size.room(to_payload(event)[1]) >= 0:
+            yield event
+        elif isinstance(event, ToolCall):
+            yield ToolCall(event.id[:200], event.name[:200], {})
+        elif isinstance(event, ToolResult):
+            yield replace(event, id=event.id[:200], name=event.name[:200], output=None)
+        elif isinstance(event, FileSoFar):
+            yield FileSoFar(replace(event.file, data=None))
+        else:
+            log.warning("left out a %s that is too large for the Synapse", type(event).__name__)
+
+    async def _send(self, event: Event) -> None:
+        signal_type, payload = to_payload(event)
+        self._seq += 1
+        try:
+            await self._dendrite.emit(self._task.reply(signal_type, payload, self._directed, {"seq": self._seq - 1}))
+        except TraceLimitExceeded:
+            self._open = False  # the limit is on signals; the run and its reply are still wanted
+
+    def _keep_alive(self) -> None:
+        self._tasks.spawn(self.emit([events.Keepalive()]))
+        self._timer = asyncio.get_running_loop().call_later(liveness.KEEPALIVE_S, self._keep_alive)

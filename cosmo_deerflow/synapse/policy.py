@@ -1,0 +1,113 @@
+"""What a Glia card needs of a Neuron that calls its own tools, and of an Axon whose escalation is granted."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from cosmonapse import Directed, Signal, SignalType
+from cosmonapse.glia import Decision, Direction, Glia, Mode, PolicyRefusal, current_caller_gate
+
+from cosmo_deerflow.errors import BadSetting, Forbidden, NotFound, quoted
+from cosmo_deerflow.model.events import ToolCall
+from cosmo_deerflow.synapse.outputs import Json
+
+MAX_ESCALATIONS, MAX_ESCALATION_BYTES = 1024, 64 << 20
+OVERTAKEN_S = 1  # how long a grant waits for its PERMISSION, which NATS may deliver after it
+_TOOL_SIGNALS = {SignalType.TOOL_CALL, SignalType.TOOL_RESULT}
+
+
+def is_enforcing(card: Glia | None) -> bool:
+    return bool(card and card.mode is Mode.ENFORCE and card.has_policies)
+
+
+def refuse_tool_rules(card: Glia | None) -> None:
+    """Refuses a card that is plainly meant to keep tools from running."""
+    if not (card and card.mode is Mode.ENFORCE):
+        return
+    rules = [
+        f"rule {quoted(rule.id)}"
+        for rule in (card.artifact.rules if card.artifact else [])
+        if rule.decision is not Decision.ALLOW and (rule.tools or (rule.types and rule.types <= _TOOL_SIGNALS))
+    ]
+    for rule in rules + ["max_tool_calls"] * (card.limits.max_tool_calls is not None):
+        raise BadSetting(f"The Glia card's {rule} cannot be enforced: the agent calls its tools itself").then(
+            "Take the tool out of the agent's own config, or give this Axon a card without that"
+        )
+
+
+class ToolGuard:
+    """The check of an agent's tool calls against the card of the Axon that it runs on, as they are made."""
+
+    def __init__(self) -> None:
+        self._gate = gate = current_caller_gate()
+        self.is_active = bool(gate and gate.card.declares(Direction.OUTBOUND, SignalType.TOOL_CALL))
+
+    async def denial(self, call: ToolCall) -> Forbidden | None:
+        """An escalation is a denial too, since the call cannot be held back."""
+        if gate := self._gate:
+            signal = Signal(
+                type=SignalType.TOOL_CALL,
+                trace_id=gate.trace_id,
+                parent_id=gate.parent_id,
+                directed=Directed(id=gate.component),
+                payload={"tool": call.name, "args": call.input, "call_id": call.id},
+            )
+            try:
+                await gate.outbound(signal)
+            except PolicyRefusal as refusal:
+                return Forbidden(f"Refused by policy: the agent called {quoted(call.name)}: {refusal.reason}").then(
+                    "The run was stopped, but that call may have been made"
+                )
+        return None
+
+
+@dataclass(slots=True)
+class _Escalation:
+    context: Json
+    size: int
+    decided_by: str | None = None  # the id of the first follow-up TASK
+
+
+class Escalations:
+    """What the open PERMISSIONs of one Neuron id hold back. Every replica hears them, so any can take the grant."""
+
+    def __init__(self, neuron_id: str) -> None:
+        self._neuron_id = neuron_id
+        self._open: OrderedDict[str, _Escalation] = OrderedDict()
+
+    def __contains__(self, permission_id: object) -> bool:
+        return permission_id in self._open
+
+    async def note(self, signal: Signal) -> None:
+        """Takes every PERMISSION and TASK of the namespace."""
+        if signal.type is SignalType.TASK:
+            if (escalation := self._open.get(signal.parent_id or "")) and decision_in(signal):
+                escalation.decided_by = escalation.decided_by or signal.id
+        elif signal.directed and signal.directed.id == self._neuron_id and signal.id not in self._open:
+            context = signal.payload.get("context")
+            self._open[signal.id] = _Escalation(context if isinstance(context, dict) else {}, len(str(context)))
+            while (
+                len(self._open) > MAX_ESCALATIONS
+                or sum(one.size for one in self._open.values()) > MAX_ESCALATION_BYTES
+            ):
+                self._open.popitem(last=False)
+
+    async def take(self, follow_up: Signal) -> Json:
+        """The context of the PERMISSION that `follow_up` decides. Only the first decision counts."""
+        if follow_up.parent_id not in self._open:
+            await asyncio.sleep(OVERTAKEN_S)
+        await self.note(follow_up)
+        escalation = self._open.get(follow_up.parent_id or "")
+        if not (escalation and escalation.decided_by == follow_up.id):
+            raise NotFound("No such request for permission: it was decided, or asked before this host started").then(
+                "Send the TASK again"
+            )
+        context, escalation.context, escalation.size = escalation.context, {}, 0
+        return context
+
+
+def decision_in(task: Signal) -> Json | None:
+    match task.payload.get("input"):
+        case {"permission": dict(decision)}:
+            return decision
+    return None
