@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import aiohttp
 import nats
@@ -21,15 +21,35 @@ from cosmo_deerflow.model.requests import RunOptions
 
 @dataclass
 class Answer:
+    """What has come of one prompt, and when."""
+
     sent_at: float = field(default_factory=time.perf_counter)
-    first_token_s: float = 0
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
+    arrivals: list[float] = field(default_factory=list)
+    tokens: int = 0
     parts: list[str] = field(default_factory=list)
     conversation: str | None = None
 
+    @property
+    def first_token_s(self) -> float:
+        return self.arrivals[0] - self.sent_at
+
     def add(self, text: str) -> None:
         if text:
-            self.first_token_s = self.first_token_s or time.perf_counter() - self.sent_at
             self.parts.append(text)
+            self.count(text.count(" "))
+
+    def count(self, tokens: int) -> None:
+        self.arrivals.append(time.perf_counter())
+        self.tokens += tokens
+        self.begun.set()
+
+
+class Caller(Protocol):
+    """A way to send a prompt."""
+
+    async def ask(self, prompt: str, answer: Answer) -> None:
+        """Fills `answer` as the text comes, and returns at its end."""
 
 
 class SynadiaCaller:
@@ -56,12 +76,11 @@ class SynadiaCaller:
         finally:
             await caller._nc.close()
 
-    async def ask(self, prompt: str) -> Answer:
+    async def ask(self, prompt: str, answer: Answer) -> None:
         reply, done = f"{self._inbox}.{secrets.token_hex(8)}", asyncio.get_running_loop().create_future()
-        self._open[reply] = (answer := Answer()), done
+        self._open[reply] = answer, done
         await self._nc.publish(self._subject, prompt.encode(), reply=reply)
         await asyncio.wait_for(done, 300)
-        return answer
 
     async def _on_chunk(self, message: Msg) -> None:
         answer, done = self._open[message.subject]
@@ -94,18 +113,15 @@ class WorkflowCaller:
             yield cls(dendrite)
         await synapse.close()
 
-    async def ask(self, prompt: str) -> Answer:
-        streamed = Answer()
-
+    async def ask(self, prompt: str, answer: Answer) -> None:
         def on_progress(signal: Signal) -> None:
-            streamed.add(signal.payload["snapshot"].get("delta", ""))
+            answer.add(signal.payload["snapshot"].get("delta", ""))
 
         async with await self._dendrite.dispatch(neuron="deerflow", input={"prompt": prompt, "stream": True}) as path:
             path.on(SignalType.CONTEXT_SYNC)(on_progress)
             output = (await path.wait(300)).payload.get("output", {})
-        streamed.add(" ")  # the output may overtake every delta
-        streamed.parts = [output.get("response", "")]
-        return streamed
+        answer.add(" ")  # the output may overtake every delta
+        answer.parts = [output.get("response", "")]
 
 
 class Floor:
@@ -128,14 +144,25 @@ class Floor:
                     session.headers["X-CSRF-Token"] = login.cookies["csrf_token"].value
             yield cls(session)
 
-    async def ask(self, prompt: str) -> Answer:
+    @asynccontextmanager
+    async def _run(self, prompt: str, answer: Answer) -> AsyncIterator[aiohttp.StreamReader]:
         async with self._session.post("/api/threads", json={}, raise_for_status=True) as made:
-            thread: dict[str, Any] = await made.json()
+            thread_id = (await made.json())["thread_id"]
         body = run_body(prompt, history=[], uploads=[], options=RunOptions("flash", None, "lead_agent"), metadata={})
-        answer, rest = Answer(), b""
-        async with self._session.post(f"/api/threads/{thread['thread_id']}/runs/stream", json=body) as stream:
-            async for data in stream.content.iter_any():
+        answer.sent_at = time.perf_counter()
+        async with self._session.post(f"/api/threads/{thread_id}/runs/stream", json=body) as stream:
+            yield stream.content
+
+    async def ask(self, prompt: str, answer: Answer) -> None:
+        rest = b""
+        async with self._run(prompt, answer) as stream:
+            async for data in stream.iter_any():
                 lines, _, rest = (rest + data).rpartition(b"\n")
-                for token in self._MODEL_TOKEN.findall(lines):
-                    answer.add(json.loads(token))
-        return answer
+                answer.add("".join(map(json.loads, self._MODEL_TOKEN.findall(lines))))
+
+    async def drain(self, prompt: str, answer: Answer) -> None:
+        """Only empties the socket, and counts the tokens' frames."""
+        async with self._run(prompt, answer) as stream:
+            async for data in stream.iter_any():
+                if tokens := data.count(b"event: messages"):
+                    answer.count(tokens)

@@ -27,11 +27,14 @@ def peer_command() -> list[str]:
 
 
 @asynccontextmanager
-async def child(*command: str, env: dict[str, str] | None = None) -> AsyncIterator[asyncio.subprocess.Process]:
+async def child(
+    *command: str, env: dict[str, str] | None = None, cwd: Path | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
     """Runs with an empty home and none of the user's settings."""
     with tempfile.TemporaryDirectory() as home:
         process = await asyncio.create_subprocess_exec(
             *command,
+            cwd=cwd,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={"PATH": os.environ["PATH"], "HOME": home, **(env or {})},
@@ -56,13 +59,14 @@ async def stand_in() -> AsyncIterator[str]:
 
 @asynccontextmanager
 async def host(
-    side: str, nats_url: str, gateway: dict[str, str], *flags: str
+    side: str, nats_url: str, gateway: dict[str, str], *flags: str, checkout: Path | None = None
 ) -> AsyncIterator[tuple[str, psutil.Process]]:
-    """Starts `ours` or the `peer`, and yields its `agent.owner.name` and its process."""
+    """Starts the `peer`, or ours from this or another `checkout`. Yields its `agent.owner.name` and its process."""
     owner = f"b{secrets.token_hex(4)}"
     # The peer's session is its thread, which must be new on a Gateway that outlives the round.
     name = owner if side == "peer" else "default"
     command = peer_command() if side == "peer" else [sys.executable, "-m", "cosmo_deerflow"]
     session = ["--session", name] if side == "peer" else []
-    async with child(*command, "start", "--owner", owner, "--nats-url", nats_url, *session, *flags, env=gateway) as run:
+    arguments = ["start", "--owner", owner, "--nats-url", nats_url, *session, *flags]
+    async with child(*command, *arguments, env=gateway, cwd=checkout) as run:  # `-m` looks there first
         yield f"df.{owner}.{name}", psutil.Process(run.pid)

@@ -100,19 +100,14 @@ class _Pool:
         if proxy:
             self.route = f", through the proxy {proxy.netloc.decode()} in {url.scheme.upper()}_PROXY (see NO_PROXY)"
         self.transport = transport or AiohttpTransport(options.deerflow_ca_file, proxy)
-        headers = {"Accept-Encoding": "identity"}
+        self.headers = {"Accept-Encoding": "identity"}
         if url.userinfo:  # for a proxy that wants a login of its own
-            headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
-        self.client = httpx.AsyncClient(
-            transport=self.transport,
-            headers=headers,
-            timeout=options.deerflow_timeout_s,
-            cookies=_NoCookies(),
-        )
+            self.headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
+        self.client = httpx.AsyncClient(transport=self.transport, cookies=_NoCookies())
 
 
 class _NoCookies(CookieJar):
-    """A jar that stays empty, so that the login's cookies never go with another user's request."""
+    """A jar that stays empty. The login keeps its own cookies, which must never go with another user's request."""
 
     def extract_cookies(self, response: object, request: object) -> None:
         pass
@@ -179,15 +174,16 @@ class Http:
             raise
 
     async def _send(self, method: str, path: str, auth: httpx.Auth | None, arguments: Arguments) -> httpx.Response:
-        pool, json, headers = self._pool, arguments.get("json"), arguments.get("headers", {})
-        request = pool.client.build_request(
+        pool, json = self._pool, arguments.get("json")
+        headers = {**pool.headers, **arguments.get("headers", {})}
+        request = httpx.Request(
             method,
             self.origin + path,
             content=None if json is None else to_json(json),
             data=arguments.get("data"),
             files=arguments.get("files"),
             headers=headers if json is None else {**headers, "Content-Type": "application/json"},
-            timeout=arguments.get("timeout_s") or self.timeout_s,
+            extensions={"timeout": httpx.Timeout(arguments.get("timeout_s") or self.timeout_s).as_dict()},
         )
         try:
             response = await pool.client.send(request, auth=auth, stream=arguments.get("stream", False))

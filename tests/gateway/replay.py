@@ -3,53 +3,80 @@
 import json
 
 import httpx
+import msgspec
 
 from cosmo_deerflow.errors import BridgeError
+from cosmo_deerflow.gateway import wire
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.follow import Follower
-from cosmo_deerflow.model.events import Text
-from cosmo_deerflow.runs.recall import recall
-from cosmo_deerflow.runs.records import RunRecord
-from cosmo_deerflow.runs.request import RunOptions
+from cosmo_deerflow.model.events import Retry, Text
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
-RECORD = RunRecord(tag="t", deadline=0, choice=RunOptions("flash", None, "lead_agent"))
 
+class Replay:
+    """A Gateway with one run. A connection is a list of reads, and the run is active while any are left.
 
-async def follow(connections, run=None, state=None):
-    """The events, and the outcome or the error. A connection is a list of reads."""
-    run = {"run_id": "r", "status": "success"} | (run or {})
-    connections = list(connections)
+    `run` has no `stop_reason`, as on 2.0, unless one is given. After a restart a join is 409.
+    """
 
-    async def reads(connection):
-        for data in connection:
-            yield data
+    def __init__(self, connections=(), run=None, state=None, journal=(), restarted=False):
+        self.connections, self.state, self.journal, self.restarted = list(connections), state, journal, restarted
+        self.run = {"run_id": "r", "status": "success"} | (run or {})
+        self.events = []
+        self.gateway = Gateway(GatewaySettings(deerflow_timeout_s=0.01), httpx.MockTransport(self.answer))
+        self.follower = Follower(self.gateway, "t", self.run["run_id"], self._recall, self._emit)
 
-    def answer(request):
+    def answer(self, request):
         path = request.url.path
-        if path.endswith(("/stream", "/join")) and connections:
+        if path.endswith(("/stream", "/join")) and self.connections:
             headers = {"content-type": "text/event-stream"}
-            return httpx.Response(200, headers=headers, content=reads(connections.pop(0)))
-        if path.endswith(run["run_id"]):
-            return httpx.Response(200, json=run | ({"status": "running"} if connections else {}))
-        if path.endswith("/state") and state:
-            return httpx.Response(200, json=state)
+            return httpx.Response(200, headers=headers, content=_reads(self.connections.pop(0)))
+        if path.endswith("/join") and self.restarted:
+            return httpx.Response(409, json={"detail": "not active on this worker"})
+        if path.endswith(self.run["run_id"]):
+            return httpx.Response(200, json=self.run | ({"status": "running"} if self.connections else {}))
+        if path.endswith("/events"):
+            return httpx.Response(200, json=list(self.journal))
         return httpx.Response(404, json={"detail": "not found"})
 
-    gateway, events = Gateway(GatewaySettings(), httpx.MockTransport(answer)), []
+    async def _recall(self):
+        """The state's last turn."""
+        if not self.state:
+            return None
+        values = msgspec.convert(self.state, wire.State).values
+        start = max(at for at, message in enumerate(values.messages) if message.type == "human")
+        return msgspec.structs.replace(values, messages=values.messages[start:])
 
-    async def emit(more):
-        events.extend(more)
+    async def _emit(self, events):
+        self.events.extend(events)
 
-    follower = Follower(gateway, "t", run["run_id"], lambda: recall(gateway, "t", run["run_id"], RECORD), emit)
-    try:
-        return events, await follower.follow(await gateway.start_run("t", {}))
-    except BridgeError as error:
-        return events, error
+    async def result(self):
+        """The outcome or the error: followed if there is a connection, and otherwise collected."""
+        try:
+            if self.connections:
+                return await self.follower.follow(await self.gateway.start_run("t", {}))
+            return await self.follower.collect()
+        except BridgeError as error:
+            return error
+
+
+async def _reads(connection):
+    for data in connection:
+        yield data
+
+
+async def follow(*args, **keywords):
+    """The events, and the outcome or the error."""
+    replay = Replay(*args, **keywords)
+    return replay.events, await replay.result()
 
 
 def text_of(events):
     return "".join(event.delta for event in events if isinstance(event, Text))
+
+
+def texts_and_retries(events):
+    return [event for event in events if isinstance(event, Text | Retry)]
 
 
 def frames(*events, lost=()):
@@ -70,8 +97,25 @@ def ai(text, id="a", **fields):
     return {"type": "ai", "id": id, "content": text, **fields}
 
 
+def call(name, id="c", /, **args):
+    return {"id": id, "name": name, "args": args}
+
+
+def result(of, content="ok", **fields):
+    return {"type": "tool", "name": of["name"], "tool_call_id": of["id"], "content": content, **fields}
+
+
+def used(total):
+    return {"input_tokens": total - 1, "output_tokens": 1, "total_tokens": total}
+
+
 def update(*messages, node="model", **values):
     return "updates", {node: {"messages": list(messages), **values}}
+
+
+def stream_of(*messages):
+    """The frames of a run that wrote these messages and ended."""
+    return [*frames(*(update(m, node="tools" if m["type"] == "tool" else "model") for m in messages)), END]
 
 
 def state_of(*messages, **values):

@@ -1,6 +1,7 @@
 """A TCP proxy on loopback that cuts, stalls or answers chosen HTTP requests."""
 
 import asyncio
+import itertools
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Fault:
     after: int = 0
     stall: bool = False
     reply: bytes = b""
+    keep_open: bool = False  # with no `forward`: the connection goes on after `reply`, as a worker's does
     delay_s: float = 0  # before the request is sent on, by which time its client may have been cut off
 
 
@@ -35,6 +37,8 @@ class Proxy:
         self._connections = set()
         self.choose = lambda request: None
         self.faults = 0
+        self.connection = 0  # the number of the one whose request is being chosen for
+        self._numbers = itertools.count(1)
 
     def on(self, request_line, fault, times=1):
         self._rules += [(request_line, fault)] * times
@@ -66,12 +70,18 @@ class Proxy:
     async def _serve(self, client_reader, client):
         self._connections.add(asyncio.current_task())
         fault, upstream, pumps = None, None, []
+        number = next(self._numbers)
 
         async def requests():
             nonlocal fault
             while data := await client_reader.read(1 << 16):
+                self.connection = number
                 if fault is None and (fault := self._fault_for(data)):
                     self.faults += 1
+                    if fault.keep_open:
+                        client.write(fault.reply.replace(b"Connection: close\r\n", b""))
+                        fault = None
+                        continue
                     if not fault.forward or fault.delay_s:
                         data += await _rest(client_reader) if fault.delay_s else b""
                         client.write(fault.reply)

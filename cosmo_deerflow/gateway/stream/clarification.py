@@ -33,10 +33,12 @@ def _labels(value: object, depth: int = 0) -> Iterator[str]:
     parsed = _parsed(value)
     if depth > MAX_NESTING or parsed is None:
         return
-    if isinstance(parsed, dict):
-        label = next((parsed[key] for key in _LABEL_KEYS if parsed.get(key)), None)
-        yield from _labels(label or list(parsed.values()), depth + 1)  # a wrapper, such as {"item": [...]}
-    elif isinstance(parsed, list) and (parsed is value or not depth):
+    is_structure = parsed is value or not depth  # an option may itself be text such as "[0, 1]"
+    if isinstance(parsed, dict) and (label := next(filter(None, map(parsed.get, _LABEL_KEYS)), None)):
+        yield from _labels(label, depth + 1)
+    elif isinstance(parsed, dict) and is_structure:  # a wrapper, such as {"item": [...]}
+        yield from _labels(list(parsed.values()), depth + 1)
+    elif isinstance(parsed, list) and is_structure:
         for item in parsed:
             yield from _labels(item, depth + 1)
     else:

@@ -80,7 +80,9 @@ def split_notice(text: str) -> tuple[str, str | None]:
 
 
 def may_have_looped(messages: Sequence[Message]) -> bool:
-    """Whether these calls could have set off the loop guard, for a run that has no better record of it."""
+    """Whether the loop guard could have acted on these messages, for a run that has no better record of it."""
+    if any(m.is_lead and m.text.startswith("\n\n") and split_notice(m.text) == ("", LOOP_GUARD) for m in messages):
+        return True  # appended to a message with no text
     calls = [call for message in messages for call in message.tool_calls]
     same = Counter((call.name, msgspec.json.encode(call.args, order="sorted")) for call in calls)
     return max(same.values(), default=0) > 1 or max(Counter(call.name for call in calls).values(), default=0) > 3

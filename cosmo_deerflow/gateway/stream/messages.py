@@ -80,7 +80,7 @@ class RunMessages:
         calls = [ToolCall(call.id or "", call.name, call.args) for call in message.tool_calls]
         return [*self.transcript.settle(said.text), *calls]
 
-    def rewrite(self, message: Message) -> list[Event]:
+    def rewrite(self, message: Message, *, guarded: bool = False) -> list[Event]:
         """DeerFlow replaced or removed a message. Only the latest can still change the answer."""
         before = self.last
         if before is None or message.id != before.id:
@@ -89,9 +89,11 @@ class RunMessages:
             return self._drop_last()
         text, guard = message.text, self._said[-1].guard
         withdrawn = len(message.tool_calls) < len(before.tool_calls)
-        if text == before.text and not (withdrawn or message.is_failure):
+        if text == before.text and guarded and not guard:  # it was read from the state before that was known
+            text, guard = cuts.split_notice(text)
+        elif text == before.text and not (withdrawn or message.is_failure):
             return []
-        if withdrawn or "safety_termination" in message.additional_kwargs:
+        elif withdrawn or "safety_termination" in message.additional_kwargs:
             guard = cuts.split_notice(text)[1] or (None if message.tool_calls else cuts.OTHER_GUARD)
             text = before.text if text.startswith(before.text) else text
         self.last, self._said[-1] = message, Said.of(message, text, guard)
@@ -118,7 +120,8 @@ class RunMessages:
         presenting: dict[str | None, object] = {}
         for message in stored.messages:
             if message.is_lead:
-                events += self.rewrite(message) if self.has(message.id) else self.add(message, guarded=guarded)
+                take = self.rewrite if self.has(message.id) else self.add
+                events += take(message, guarded=guarded)
                 for call in message.tool_calls:
                     if call.name == "present_files":
                         presenting[call.id] = call.args.get("filepaths")
@@ -162,7 +165,8 @@ class RunMessages:
 
     def _answer(self) -> tuple[list[Said], list[Said]]:
         """The messages that called no tool before the last working tool's result, and all that came after it."""
-        start = max((at + 1 for at, said in enumerate(self._said[:-1]) if said.calls is Calls.WORKING), default=0)
+        before_latest = self._said if self.transcript.previewed else self._said[:-1]
+        start = max((at + 1 for at, said in enumerate(before_latest) if said.calls is Calls.WORKING), default=0)
         return [said for said in self._said[:start] if said.calls is Calls.NONE], self._said[start:]
 
     @property
