@@ -32,7 +32,9 @@ CENSUS_WAITS_S = (0.4, 2)
         "namespace",
     ]
 )
-def expose(neuron_id: str, agent: str | None, input_key: str, json_input: bool, description: str, **flags: object) -> None:
+def expose(
+    neuron_id: str, agent: str | None, input_key: str, json_input: bool, description: str, **flags: object
+) -> None:
     """Republish any Neuron on the Synapse as a Synadia agent."""
     # An `agent` from the environment or the file is DeerFlow's, and sharing it would split the traffic.
     token = agent or slug(neuron_id).replace("_", "-")

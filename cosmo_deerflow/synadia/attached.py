@@ -16,7 +16,16 @@ from synadia_ai.agents import Envelope
 from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.bus.credentials import credentials_for
 from cosmo_deerflow.concurrency import BackgroundTasks, InFlight, Limiter
-from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError, NotFound, PartLost, TooLarge, Unreachable, first_problem
+from cosmo_deerflow.errors import (
+    BadInput,
+    BadSetting,
+    BridgeError,
+    NotFound,
+    PartLost,
+    TooLarge,
+    Unreachable,
+    first_problem,
+)
 from cosmo_deerflow.model import files
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, FileSoFar, Queued, Retry, Status, Text, ToolCall
 from cosmo_deerflow.settings.keywords import SettingKeywords
@@ -206,7 +215,8 @@ class AttachedAgent(TextNeuron):
         return item
 
     def _output(self, call: _Call, ending: Output, *, is_chat: bool) -> Json:
-        assert isinstance(output := ending.value, dict)
+        output = ending.value
+        assert isinstance(output, dict)
         reader, meta = call.stream.reader, known if isinstance(known := output.get("meta"), dict) else {}
         listed = some if isinstance(some := meta.get("artifacts"), list) else []
         sent = [write_file(file) for file in reader.files]
@@ -226,7 +236,10 @@ class AttachedAgent(TextNeuron):
         if chat is not None:  # a ChatReceptor would show a CLARIFICATION as raw JSON
             names = [attachment.filename for attachment in query.attachments or []]
             shown = MESSAGE_SEPARATOR.join(filter(None, [text[call.shown :].strip(), query.prompt])) + files_note(names)
-            turn: list[JsonValue] = [{"role": "user", "content": chat["message"]}, {"role": "assistant", "content": shown}]
+            turn: list[JsonValue] = [
+                {"role": "user", "content": chat["message"]},
+                {"role": "assistant", "content": shown},
+            ]
             call.shown, call.chat = len(text), (told if isinstance(told := chat.get("history"), list) else []) + turn
             self._remember(call, (None, task.context_ref or ""))
             meta: Json = {"agent": self.address, "artifacts": context.get("attachments", []), "is_question": True}
@@ -332,7 +345,9 @@ def _prompt_of(input: Json) -> JsonValue:
         case [{"content": only}]:
             told = only
         case [*several]:
-            turns = (f"{one.get('role')}: {one.get('content')}" if isinstance(one, dict) else str(one) for one in several)
+            turns = (
+                f"{one.get('role')}: {one.get('content')}" if isinstance(one, dict) else str(one) for one in several
+            )
             told = MESSAGE_SEPARATOR.join(turns)
         case _:
             told = ""

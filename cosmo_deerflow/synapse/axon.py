@@ -190,7 +190,7 @@ class StreamingAxon(Axon):
         match reply.type, context.reply:
             case SignalType.CLARIFICATION, _ if context.asks:
                 reply.id = context.asks
-            case SignalType.ERROR, {"__error__": True} as marker:  # a stock Axon drops these
+            case SignalType.ERROR, dict(marker) if "__error__" in marker:  # a stock Axon drops these
                 reply.payload |= {name: marker[name] for name in ("handle", "conversation", "usage") if name in marker}
             case SignalType.PERMISSION, made:  # the follow-up TASK will hold nothing of this one
                 held = {"finalize": context.finalize} | ({} if made else task.payload)
@@ -206,7 +206,9 @@ class StreamingAxon(Axon):
             raise Forbidden(f"Refused by policy: {outcome.reason}")
         held = await self._escalations.take(task)
         if decision.get("granted") is not True:
-            raise Forbidden(f"Refused by policy: the permission was not granted ({decision.get('reason') or 'no reason'})")
+            raise Forbidden(
+                f"Refused by policy: the permission was not granted ({decision.get('reason') or 'no reason'})"
+            )
         match held:
             case {"pending_task": {"payload": dict(payload)}, "pending_output": dict(output)}:
                 task.payload["finalize"] = payload.get("finalize")

@@ -87,8 +87,7 @@ class Escalations:
             context = signal.payload.get("context")
             self._open[signal.id] = _Escalation(context if isinstance(context, dict) else {}, len(str(context)))
             while (
-                len(self._open) > MAX_ESCALATIONS
-                or sum(one.size for one in self._open.values()) > MAX_ESCALATION_BYTES
+                len(self._open) > MAX_ESCALATIONS or sum(one.size for one in self._open.values()) > MAX_ESCALATION_BYTES
             ):
                 self._open.popitem(last=False)
 

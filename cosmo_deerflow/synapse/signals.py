@@ -15,12 +15,12 @@ from cosmonapse.dendrite import TraceLimitExceeded
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from cosmo_deerflow.concurrency import BackgroundTasks
-from cosmo_deerflow.synapse import liveness
-from cosmo_deerflow.synapse.sizes import SizeLimit
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.events import Event, FileSoFar, Plan, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.synapse import liveness
 from cosmo_deerflow.synapse.outputs import Json, read_file, write_file
+from cosmo_deerflow.synapse.sizes import SizeLimit
 from cosmo_deerflow.usage import Usage
 
 log = logging.getLogger(__name__)
@@ -150,7 +150,9 @@ class SignalWriter:
 
     async def emit(self, happened: Sequence[Event]) -> None:
         for event in happened:
-            if self._guarded and not isinstance(event, events.Queued | events.RunStarted | UsageUpdate | events.Keepalive):
+            if self._guarded and not isinstance(
+                event, events.Queued | events.RunStarted | UsageUpdate | events.Keepalive
+            ):
                 continue
             for part in self._fitted(event):
                 if not self._open:
