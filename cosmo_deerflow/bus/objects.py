@@ -83,6 +83,16 @@ class Bucket:
         except (nats_errors.Error, TimeoutError) as error:
             raise Unreachable(f"The object {quoted(key)} could not be read from NATS") from error
 
+    async def digest(self, key: str) -> str | None:
+        """The object's SHA-256 in hex, which `fetch` checks. None if there is no such object."""
+        try:
+            digest = (await (await self.open()).get_info(key)).digest or ""
+            return base64.urlsafe_b64decode(digest.partition("=")[2]).hex()
+        except (js_errors.NotFoundError, js_errors.InvalidObjectNameError, js_errors.BadObjectMetaError, ValueError):
+            return None
+        except nats_errors.Error as error:
+            raise Unreachable(f"The object {quoted(key)} could not be read from NATS") from error
+
     async def delete(self, key: str) -> None:
         try:
             store = await self.open()

@@ -15,7 +15,7 @@ from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreachable, quoted
 from cosmo_deerflow.gateway.http import HttpStatusError
 from cosmo_deerflow.host.process import Process
-from cosmo_deerflow.runs.engine import Engine
+from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import require_owner
 from cosmo_deerflow.settings.loading import Settings, config_path
 
@@ -53,10 +53,10 @@ async def _check_nats(report: Report, settings: Settings, synadia: bool) -> None
 
 
 async def _check_deerflow(report: Report, settings: Settings, synadia: bool) -> None:
-    engine = Engine(settings.model_copy(update={"deerflow_timeout_s": min(settings.deerflow_timeout_s, 5)}))
+    runtime = Runtime(settings.model_copy(update={"deerflow_timeout_s": min(settings.deerflow_timeout_s, 5)}))
     try:
         try:
-            models = [model.name for model in await engine.gateway.models()]
+            models = [model.name for model in await runtime.gateway.models()]
         except LoginFailed as error:
             report.note("deerflow_reachable")
             report.note("deerflow_login", error)
@@ -73,9 +73,9 @@ async def _check_deerflow(report: Report, settings: Settings, synadia: bool) -> 
         report.note("deerflow_login")
         report.note("deerflow_model", _model_problem(settings.model, models))
         if synadia and not settings.session:
-            await report.check("conversations_private", engine.require_no_memory())
+            await report.check("conversations_private", runtime.accounts.require_private())
     finally:
-        await engine.aclose()
+        await runtime.aclose()
 
 
 def _model_problem(wanted: str | None, models: list[str]) -> str | None:

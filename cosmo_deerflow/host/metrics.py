@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cosmo_deerflow.errors import BadSetting
-from cosmo_deerflow.runs.engine import Engine, RunReport
+from cosmo_deerflow.runs.runtime import RunReport, Runtime
 
 DURATION_BUCKETS_S = (1, 5, 15, 60, 300, 900, 1800, 3600)
 
 
 @contextmanager
-def metrics(engine: Engine, host: str, port: int) -> Iterator[None]:
+def metrics(runtime: Runtime, host: str, port: int) -> Iterator[None]:
     try:
         import prometheus_client as prometheus
     except ImportError:
@@ -24,11 +24,11 @@ def metrics(engine: Engine, host: str, port: int) -> Iterator[None]:
         "cosmo_deerflow_run_seconds", "From prompt to end", buckets=DURATION_BUCKETS_S, registry=registry
     )
     gauges = {
-        "runs_active": ("Runs that hold a slot", lambda: engine.runs.taken),
-        "runs_queued": ("Prompts that wait for a slot", lambda: engine.runs.waiting),
+        "runs_active": ("Runs that hold a slot", lambda: runtime.limiter.taken),
+        "runs_queued": ("Prompts that wait for a slot", lambda: runtime.limiter.waiting),
         "gateway_reachable": (
             "1 if the last request reached DeerFlow",
-            lambda: bool(engine.gateway.http.reachable),
+            lambda: bool(runtime.gateway.http.reachable),
         ),
     }
     for name, (meaning, value) in gauges.items():
@@ -36,10 +36,10 @@ def metrics(engine: Engine, host: str, port: int) -> Iterator[None]:
 
     def count(run: RunReport) -> None:
         runs.labels(run.outcome).inc()
-        tokens.inc(run.tokens)
+        tokens.inc(run.tokens or 0)
         durations.observe(run.duration_s)
 
-    engine.on_run.append(count)
+    runtime.on_run.append(count)
     try:
         server, _ = prometheus.start_http_server(port, host, registry)
     except OSError as error:

@@ -1,6 +1,6 @@
 """What a caller may ask for, and what is known of the caller."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -134,6 +134,19 @@ class Caller:
     private: bool = False  # it must not share DeerFlow's long-term memory with other callers
 
 
+@dataclass(slots=True)
+class QuestionLink:
+    """What ties an answer to its question, for a caller who passes nothing of the question back."""
+
+    asks: str | None  # the id that a question to this caller will have; without one, its text stands for it
+    answers: str | None  # the id of the question that this request answers
+    finalize: bool  # the caller waits for a FINAL. An answer gets this from its question
+
+
+async def _nothing() -> None:
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class RequestContext:
     """Where a request came from, and how much a reply can hold on its way back."""
@@ -146,3 +159,5 @@ class RequestContext:
     text_chars: int = 1 << 62  # of a piece of text
     pushes_partial: bool = False  # a failed job's text and files so far are sent as events
     caller_vanished: Callable[[], bool] = field(default=lambda: False)  # rather than stopped the run
+    confirm_caller: Callable[[], Awaitable[None]] = field(default=_nothing)  # raises if it has left
+    link: QuestionLink | None = None

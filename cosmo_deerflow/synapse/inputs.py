@@ -155,6 +155,8 @@ def _run_request(parsed: _Input, *, is_chat: bool) -> RunRequest:
     if parsed.handle is not None:
         raise BadInput('A prompt takes no handle: name its `conversation`, or use the action "result"')
     prompt, answer = parsed.prompt, parsed.clarification
+    if answer and parsed.key is not None:
+        raise BadInput("An answer takes no key: it belongs to the job that asked")
     messages = [message.read() for message in parsed.messages]
     if messages and not prompt:
         if messages[-1].role != "user":

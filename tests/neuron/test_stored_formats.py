@@ -5,8 +5,8 @@ import pytest
 from cosmo_deerflow.errors import GatewayError
 from cosmo_deerflow.model import ids as keys
 from cosmo_deerflow.model.questions import FormField, Question
+from cosmo_deerflow.model.requests import RunOptions
 from cosmo_deerflow.runs import records
-from cosmo_deerflow.runs.request import RunOptions
 
 CHOICE = {"mode": "pro", "model": None, "assistant": "lead_agent"}
 FIELD = {"name": "city", "label": "City", "type": "select", "required": True, "options": ["Oslo"]}

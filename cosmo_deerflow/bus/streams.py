@@ -1,0 +1,81 @@
+"""One subject's part of a JetStream stream, which several hosts' subjects may share."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+from nats import errors as nats_errors
+from nats.aio.client import Client
+from nats.js import JetStreamContext
+from nats.js import errors as js_errors
+from nats.js.api import StreamConfig
+
+from cosmo_deerflow.errors import BadSetting, Overloaded, Unreachable
+
+Connect = Callable[[], Awaitable[Client]]
+TIMEOUT_S = 3
+CLUSTER_REPLICAS = 3
+_STORE_FAILED = 10077  # the stream is at one of its limits
+
+
+class Stream:
+    """A stream that is made when it is missing. One that exists keeps its config, and gains our subjects."""
+
+    def __init__(self, nats: Connect, config: StreamConfig) -> None:
+        self.name = str(config.name)
+        self._nats = nats
+        self._config = config
+
+    async def open(self) -> None:
+        jetstream = (await self._nats()).jetstream()
+        try:
+            try:
+                config = (await jetstream.stream_info(self.name)).config
+            except js_errors.NotFoundError:
+                await self._make(jetstream)
+                return
+            if missing := set(self._config.subjects or []).difference(config.subjects or []):
+                await jetstream.update_stream(replace(config, subjects=[*(config.subjects or []), *missing]))
+        except (js_errors.BadRequestError, js_errors.ServerError) as error:
+            raise BadSetting(f"job_queue: NATS refuses the stream {self.name}: {error.description}") from None
+        except nats_errors.Error as error:
+            raise BadSetting("job_queue needs JetStream, which does not answer: run nats-server with -js") from error
+
+    async def publish(self, subject: str, data: bytes, message_id: str | None = None) -> None:
+        async with self._opened() as jetstream:
+            headers = {"Nats-Msg-Id": message_id} if message_id else None
+            try:
+                await jetstream.publish(subject, data, TIMEOUT_S, self.name, headers)
+            except js_errors.NoStreamResponseError:
+                await self.open()
+                await jetstream.publish(subject, data, TIMEOUT_S, self.name, headers)
+
+    async def read(self, subject: str, sequence: int) -> tuple[int, bytes] | None:
+        """The subject's first message from `sequence` on, with its number."""
+        async with self._opened() as jetstream:
+            with suppress(js_errors.NotFoundError):
+                message = await jetstream.get_msg(self.name, sequence, subject, next=True)
+                return message.seq or 0, message.data or b""
+        return None
+
+    async def delete(self, sequence: int) -> None:
+        async with self._opened() as jetstream:
+            with suppress(js_errors.APIError):  # another replica has
+                await jetstream.delete_msg(self.name, sequence)
+
+    async def _make(self, jetstream: JetStreamContext) -> None:
+        try:
+            await jetstream.add_stream(replace(self._config, num_replicas=CLUSTER_REPLICAS))
+        except js_errors.APIError:  # a single server, or a smaller cluster
+            await jetstream.add_stream(self._config)
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[JetStreamContext]:
+        try:
+            if not (nc := await self._nats()).is_connected:
+                raise nats_errors.ConnectionReconnectingError
+            yield nc.jetstream()
+        except (nats_errors.Error, BadSetting) as error:
+            if isinstance(error, js_errors.APIError) and error.err_code == _STORE_FAILED:
+                raise Overloaded(f"The stream {self.name} is full: try later") from None
+            raise Unreachable(f"JetStream does not answer for the stream {self.name}") from error

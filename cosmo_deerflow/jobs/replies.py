@@ -1,0 +1,80 @@
+"""What the caller of a job is told: its progress, its answer or question, or its error and the way on."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from cosmo_deerflow.errors import BadOutput, BridgeError, BudgetExceeded, Incomplete
+from cosmo_deerflow.jobs.follower import WAY_BROKE, Finished, JobFollower
+from cosmo_deerflow.model.events import Emit, Event, FileSoFar, Reasoning, Retry, Text, ToolResult
+from cosmo_deerflow.model.requests import RequestContext
+from cosmo_deerflow.model.results import Answer
+from cosmo_deerflow.runs import records
+from cosmo_deerflow.runs.downloads import download
+from cosmo_deerflow.runs.questions import note_ask, note_question
+from cosmo_deerflow.runs.records import QuestionRecord
+from cosmo_deerflow.runs.sources import sources
+
+MAX_QUOTED_KEY_CHARS = 64
+
+
+def visible(context: RequestContext, *, stream: bool, tool_outputs: bool) -> Emit:
+    """Sends the events that this caller asked for, and may see."""
+
+    async def emit(events: Sequence[Event]) -> None:
+        shown = [
+            replace(event, output=None) if isinstance(event, ToolResult) and not tool_outputs else event
+            for event in events
+            if stream or not isinstance(event, Text | Reasoning | Retry)
+        ]
+        if shown:
+            await context.emit(shown)
+
+    return emit
+
+
+async def answer(job: JobFollower, finished: Finished, context: RequestContext, stream: bool, *, again: bool) -> Answer:
+    """`again` is for a caller who did not start the run."""
+    assert job.run and job.reader
+    conversation, outcome = job.conversation, finished.outcome
+    if question := outcome.question:
+        notes = note_ask(job.scope.name, conversation, context, job.run, question.question, stream, again=again)
+        stored = records.read(QuestionRecord, conversation.metadata, records.QUESTION)
+        if not (stored and stored.run_id == job.run.id):
+            notes |= note_question(job.run, question)
+        await job.scope.store.write(conversation, notes)
+    files, missing = await download(conversation, outcome.files, context)
+    cited = await sources(conversation, outcome.answer, outcome.files, files, job.reader.seen)
+    return Answer(job.ids, outcome.answer, question, finished.data, outcome.title, *job.usage, files, missing, cited)
+
+
+async def explain(job: JobFollower, error: BridgeError, context: RequestContext, stream: bool) -> None:
+    """Adds the job's names and cost to its error, and sends what it has written to a caller who cannot fetch it."""
+    ids = job.ids
+    error.handle, error.conversation, error.usage = ids.handle, ids.conversation, job.usage[1]
+    if isinstance(error, WAY_BROKE):
+        error.then(f'The run may go on in DeerFlow. Get its answer with /result {ids.handle} (action "result")')
+        return
+    if job.reader and isinstance(error, Incomplete | BadOutput | BudgetExceeded):
+        if context.pushes_partial:
+            with suppress(BridgeError):
+                await _push_so_far(job, context, stream)
+        else:
+            error.then(f'The action "file" with the handle {ids.handle} gives its text and files so far')
+    key = (
+        ids.conversation if len(ids.conversation) <= MAX_QUOTED_KEY_CHARS and ids.conversation.isprintable() else "KEY"
+    )
+    afresh = "; to start afresh, use a new key" if job.record and job.record.key else ""
+    error.then(
+        f"To go on, continue its conversation: /continue {key} PROMPT{afresh}" if job.run else afresh[2:].capitalize()
+    )
+
+
+async def _push_so_far(job: JobFollower, context: RequestContext, stream: bool) -> None:
+    assert job.reader
+    outcome = job.carried(job.reader.so_far())
+    files, _ = await download(job.conversation, outcome.files, context)
+    was_streamed = stream and not (job.record and job.record.output_schema)
+    await context.emit(
+        [*([Text(outcome.answer)] if outcome.answer and not was_streamed else []), *map(FileSoFar, files)]
+    )
