@@ -82,15 +82,15 @@ class Runtime:
 
     def report(self, run: RunReport) -> None:
         run_log.info(
-            "run trace=%s thread=%s run=%s duration_s=%.2f %soutcome=%s job=%s caller=%s",
+            "run trace=%s thread=%s run=%s job=%s caller=%s duration_s=%.2f %soutcome=%s",
             _word(run.trace_id),
             run.thread_id,
             run.run_id,
+            run.job_id,
+            _word(run.caller),
             run.duration_s,
             "" if run.tokens is None else f"tokens={run.tokens} ",
             run.outcome,
-            run.job_id,
-            _word(run.caller),
         )
         for listener in self.on_run:
             listener(run)

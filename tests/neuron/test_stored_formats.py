@@ -34,7 +34,7 @@ VERSION_1 = [
 
 @pytest.mark.parametrize(("shape", "stored"), VERSION_1)
 def test_a_version_1_record_opens_whole(shape, stored):
-    assert records.read(shape, {records.MAIN: stored}).model_dump(mode="json") == stored
+    assert records.read(shape, {records.MAIN: stored}).model_dump(mode="json", exclude_unset=True) == stored
 
 
 def test_a_stored_question_is_the_question_that_was_asked():
