@@ -7,6 +7,7 @@ from pydantic import (
     AliasChoices,
     BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     JsonValue,
     StrictBool,
@@ -39,17 +40,23 @@ Json = dict[str, JsonValue]
 _Name = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, str) else "h?")]
 
 
-class _Attachment(BaseModel):
+class _Wire(BaseModel):
+    """A part of the input. A limit on strings makes pydantic refuse lone surrogates too."""
+
+    model_config = ConfigDict(str_max_length=1 << 31, allow_inf_nan=False)
+
+
+class _Attachment(_Wire):
     filename: str
     content: str
 
 
-class _Object(BaseModel):
+class _Object(_Wire):
     filename: str
     object: str = Field(min_length=1, max_length=1024)
 
 
-class _WithFiles(BaseModel):
+class _WithFiles(_Wire):
     attachments: list[_Attachment] = Field([], max_length=requests.MAX_FILES)
     objects: list[_Object] = Field([], max_length=requests.MAX_FILES)
     stream: StrictBool | None = None
@@ -69,12 +76,12 @@ class _Clarification(_WithFiles):
     run_id: str | None = None
 
 
-class _TextBlock(BaseModel):
+class _TextBlock(_Wire):
     type: str
     text: str = ""
 
 
-class _Message(BaseModel):
+class _Message(_Wire):
     role: str = Field(validation_alias=AliasChoices("role", "type"))
     content: str | list[str | _TextBlock] | None = None
 

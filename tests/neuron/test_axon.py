@@ -52,13 +52,13 @@ async def test_questions_of_the_same_instant_have_ids_of_their_own(host, standin
 
 async def test_text_and_reasoning_stream_when_asked_for(host, gateway):
     orchestrator = await host("memory", DeerFlowAxon(**gateway.settings))
-    said = {"text": "", "reasoning": "", "run": ""}
+    said = {"text": "", "reasoning": "", "run": "", "usage": ""}
     async with await orchestrator.dispatch(neuron="deerflow", input={"prompt": "@think", "stream": True}) as path:
         async for signal in path:
             if signal.type is not SignalType.CONTEXT_SYNC:
                 break
             said[signal.payload["snapshot"]["kind"]] += signal.payload["snapshot"].get("delta", "")
-    assert said == {"text": "The answer.", "reasoning": "private reasoning", "run": ""}
+    assert said == {"text": "The answer.", "reasoning": "private reasoning", "run": "", "usage": ""}
 
 
 async def test_the_plain_neuron_works_on_a_stock_axon(host, synapse_url, gateway):
@@ -80,7 +80,15 @@ async def test_the_neuron_can_be_called_directly_and_reads_the_environment(stand
     monkeypatch.setenv("DEERFLOW_URL", standin.url)
     async with DeerFlowNeuron() as neuron:
         assert (await neuron({"prompt": "@tokens 2"}, []))["response"] == words(2)
-        for bad in ({}, {"prompt": " "}, {"prompt": 5}, {"prompt": "\ud800"}, "hi", {"action": "result"}):
+        for bad in (
+            {},
+            {"prompt": " "},
+            {"prompt": 5},
+            {"prompt": "\ud800"},
+            {"clarification": {"answer": ["\ud800"]}},
+            "hi",
+            {"action": "result"},
+        ):
             assert (await neuron(bad, []))["code"] == "BAD_INPUT"
     assert len(standin.runs) == 1
 

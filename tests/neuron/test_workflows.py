@@ -62,7 +62,8 @@ async def test_plans_tools_and_subagents_are_signals_and_text_is_not(orchestrato
     assert [call["tool"] for call in of(SignalType.TOOL_CALL)] == ["write_todos", "write_todos", "task"]
     assert [set(result) for result in of(SignalType.TOOL_RESULT)] == [{"tool", "call_id"}] * 3
     assert len(of(SignalType.PLAN)) == 2
-    assert [sync["snapshot"]["kind"] for sync in of(SignalType.CONTEXT_SYNC)] == ["run", "run", "subagent", "subagent"]
+    kinds = [sync["snapshot"]["kind"] for sync in of(SignalType.CONTEXT_SYNC)]
+    assert [kind for kind in kinds if kind != "usage"] == ["run", "run", "subagent", "subagent"]
 
 
 async def test_a_terminal_caller_gets_its_final_after_two_questions(orchestrator):
@@ -102,9 +103,9 @@ async def test_two_tasks_of_one_trace_have_their_own_threads_and_questions(orche
 async def test_a_workflow_chooses_its_keys_but_never_a_thread(orchestrator, caller):
     first = output_of(await dispatch(orchestrator, prompt="I am Ann", conversation="case 17/a"))["meta"]
     assert "Ann" in output_of(await dispatch(orchestrator, prompt="@history", conversation="case 17/a"))["response"]
-    for field in ("conversation", "thread_id"):
-        other = await dispatch(orchestrator, prompt="@history", **{field: first["thread_id"]})
-        assert "Ann" not in output_of(other)["response"]
+    other = await dispatch(orchestrator, prompt="@history", conversation=first["thread_id"])
+    assert "Ann" not in output_of(other)["response"]
+    assert code_of(await dispatch(orchestrator, prompt="@history", thread_id=first["thread_id"])) == "BAD_INPUT"
     theirs = await caller.ask("hello")
     assert code_of(await dispatch(orchestrator, prompt="hi", conversation=theirs.conversation)) == "NOT_FOUND"
     assert code_of(await dispatch(orchestrator, action="result", handle=theirs.handle)) == "NOT_FOUND"
