@@ -3,25 +3,17 @@
 import asyncio
 from functools import partial
 
-from . import graph, messages
+from . import graph, messages, middleware
 from .context import RunContext
 from .eventlog import EventLog
 from .guards import Guards
 from .model import Model
-from .model_call import call_model
 from .model_input import is_prompt
-from .progress import Caller
-from .records import HOME, SAFE_ID, USER_DATA, Json, RunError, has_nul, now
-from .replies import Reply
+from .records import HOME, SAFE_ID, USER_DATA, Json, RunError, has_nul
 from .subagent import delegate
 from .tools import Tools
 
 TOOL_S = 0.001  # With no pause at all, a long `@loop` would overrun readers that keep up with DeerFlow.
-TITLE_CHARS = 50
-
-
-def fallback_title(prompt: str) -> str:
-    return prompt[:TITLE_CHARS].rstrip() + "..." if len(prompt) > TITLE_CHARS else prompt or "New Conversation"
 
 
 class Agent:
@@ -106,7 +98,9 @@ class Agent:
         while True:
             await self._hook("before_model")
             self._enter("model")
-            self._answer = self._count("lead_agent", await self._model.call(self._thread.messages))
+            self._answer = await self._model.call(self._thread.messages)
+            if usage := self._answer["usage_metadata"]:
+                self._progress.count_call("lead_agent", usage)
             await self._leave({"messages": [self._answer]})
             sent_back = await self._hook("after_model")
             run.model_failed |= messages.is_failure(self._answer)
@@ -140,11 +134,6 @@ class Agent:
         self._out.values(self._thread.values)
         await self._end_step()
 
-    def _count(self, caller: Caller, answer: Json) -> Json:
-        if answer["usage_metadata"]:
-            self._progress.count_call(caller, answer["usage_metadata"])
-        return answer
-
     async def _hook(self, hook: str) -> bool:
         """Returns whether a node sent the model back to work, which skips the nodes after it."""
         for node in self._nodes[hook]:
@@ -152,13 +141,13 @@ class Agent:
             update = None
             match node:
                 case "ThreadDataMiddleware.before_agent":
-                    update = self._thread_data()
+                    update = middleware.thread_data(self._context)
                 case "UploadsMiddleware.before_agent":
-                    update = self._uploads()
+                    update = middleware.uploads(self._context)
                 case "DynamicContextMiddleware.before_agent":
-                    update = self._remind()
+                    update = middleware.remind(self._context)
                 case "TitleMiddleware.after_model":
-                    update = await self._title()
+                    update = await middleware.title(self._context, self._answer)
                 case "TokenUsageMiddleware.after_model":
                     update = {"messages": [messages.attributed(self._answer)]}
                 case "MemoryMiddleware.after_agent":
@@ -193,50 +182,3 @@ class Agent:
         if log.count - self._count_at_yield > log.capacity // 4:
             self._count_at_yield = log.count
             await asyncio.sleep(0)
-
-    def _thread_data(self) -> Json:
-        """Stamps the new message with the run's id, and in doing so replays the whole thread."""
-        history = self._thread.messages
-        if history and history[-1]["type"] == "human":
-            stamped = messages.annotated(history[-1], run_id=self._run.run_id, timestamp=now().isoformat())
-            history[-1] = stamped | {"name": stamped["name"] or "user-input"}
-        root = f"{HOME}/{self._run.user_id}/threads/{self._thread.thread_id}/user-data"
-        paths = {f"{folder}_path": f"{root}/{folder}" for folder in ("workspace", "uploads", "outputs")}
-        return {"thread_data": paths, "messages": history}
-
-    def _uploads(self) -> Json | None:
-        history = self._thread.messages
-        if history and history[-1]["type"] == "human":
-            files = messages.announced_uploads(history[-1], self._thread.uploads, self._version)
-            if files:
-                history[-1] = messages.with_uploads(history[-1], files, self._version)
-                return {"uploaded_files": files, "messages": history}
-        return {"uploaded_files": []} if self._version == "2.1" else None
-
-    def _remind(self) -> Json | None:
-        """The reminder takes a human message's id and place, and that message moves to the end.
-
-        2.0 picks the first one that is no summary. Given a history on a new thread, it therefore answers
-        the oldest message.
-        """
-        history = self._thread.messages
-        humans = [m for m in history if m["type"] == "human" and m.get("name") != "summary"]
-        if not humans or any(map(messages.is_reminder, history)):
-            return None
-        human = humans[0 if self._version == "2.0" else -1]
-        moved = human | {"id": f"{human['id']}__user"}
-        self._out.message(moved)
-        memory = self._store.memories.block(self._run.user_id)
-        return {"messages": [*messages.reminders(self._version, human["id"], memory), moved]}
-
-    async def _title(self) -> Json | None:
-        if self._thread.values.get("title"):
-            return None
-        humans = [m for m in self._thread.messages if m["type"] == "human" and not messages.is_reminder(m)]
-        if len(humans) != 1:
-            return None
-        title = fallback_title(messages.text_of(humans[0]))
-        if self._version == "2.0" and not messages.is_failure(self._answer):
-            # 2.0 asks the model, and the title's tokens share the stream with the answer's.
-            title = self._count("middleware", await call_model(self._out, Reply(("Title: ", title))))["content"]
-        return {"title": title}

@@ -3,11 +3,12 @@
 import asyncio
 from functools import partial
 
-from .agent import Agent, fallback_title
+from .agent import Agent
 from .context import RunContext
 from .emitter import Emitter
 from .eventlog import EventLog
 from .messages import text_of
+from .middleware import fallback_title
 from .progress import Progress
 from .records import Json, Run, Thread, new_id, now
 from .run_request import RunRequest
@@ -64,7 +65,10 @@ def _finish(context: RunContext, log: EventLog, task: asyncio.Task[None]) -> Non
     if run.status == "running":
         run.status = "error"
     thread.status, thread.updated_at = "idle" if run.status == "success" else run.status, now()
+    if run.status == "interrupted":
+        if store.version == "2.1" and thread.messages and not thread.values.get("title"):
+            thread.apply({"title": fallback_title(run.prompt)})
+        elif thread.next_node:
+            thread.failed_checkpoint_id = thread.checkpoints[-1].checkpoint_id
     thread.title = thread.values.get("title")
-    if not thread.title and run.status == "interrupted" and store.version == "2.1":
-        thread.title = fallback_title(run.prompt)
     task.get_loop().call_later(store.options.retain_s, store.logs.pop, run.run_id, None)

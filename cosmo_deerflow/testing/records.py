@@ -141,6 +141,8 @@ class Thread:
     """As a search shows it, which is from the end of a run."""
     next_node: str | None = field(default=None, repr=False)
     """The step that a run is in, or did not finish."""
+    failed_checkpoint_id: str | None = field(default=None, repr=False)
+    """The latest checkpoint whose next step was cancelled."""
     files: Files = field(default_factory=Files, repr=False)
     runs: list[Run] = field(default_factory=list, repr=False)
     """Oldest first."""

@@ -126,7 +126,7 @@ def _next_nodes(request: web.Request, thread: Thread) -> list[str]:
 async def get(request: web.Request) -> web.Response:
     thread = thread_of(request)
     # DeerFlow derives this status from the checkpoint, so only a search shows a run in progress.
-    was_cancelled = thread.status == "interrupted" and thread.next_node
+    was_cancelled = thread.failed_checkpoint_id == thread.checkpoints[-1].checkpoint_id
     status = "error" if was_cancelled else "interrupted" if _next_nodes(request, thread) else "idle"
     view = _view(thread, thread.values) | {"status": status}
     # For an owner, 2.0 finds only the latest checkpoint's metadata, which is the thread's until it has run.

@@ -107,5 +107,9 @@ async def test_a_threads_own_status_misleads_during_a_run_and_after_a_cancel(api
     thread = await api.thread()
     async with api.running(thread):
         assert (await api.json(thread))["status"] == {"2.0": "idle", "2.1": "interrupted"}[api.version]
+    assert (await api.json(thread))["status"] == {"2.0": "error", "2.1": "interrupted"}[api.version]
+    assert ("title" in (await api.json(thread))["values"]) == (api.version == "2.1")
+    async with api.running(thread):
+        pass
     assert (await api.json(thread))["status"] == "error"
     assert (await api.json(f"{thread}/state"))["next"] == {"2.0": [], "2.1": ["model"]}[api.version]

@@ -263,8 +263,10 @@ async def test_https_sets_secure_cookies():
         assert [cookie.secure for cookie in api.cookies.jar] == [True, True]
 
 
-async def test_the_command_prints_its_url_and_serves_until_sigterm():
+async def test_the_command_prints_its_url_and_serves_until_sigterm(tmp_path):
+    (config := tmp_path / "extensions_config.json").write_text('{"mcpServers": {"bus": {"type": "http"}}}')
     options = ["--version", "2.0", "--login", "a@example.com:pass:word", "--memory", "--buffer-events", "9"]
+    options += ["--account", "b@example.com:word", "--internal-token", "t", "--extensions-config", config]
     command = [sys.executable, "-m", "cosmo_deerflow.testing", *options]
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     try:
@@ -272,6 +274,10 @@ async def test_the_command_prints_its_url_and_serves_until_sigterm():
             await api.login("a@example.com", "pass:word")
             assert (await api.json("/api/memory/config"))["enabled"] is True
             assert (await api.get("/api/features")).status_code == 404
+            assert list((await api.json("/api/mcp/config"))["mcp_servers"]) == ["bus"]
+            assert (await api.login("b@example.com", "word")).status_code == 200
+            async with api.as_owner("alice", "t") as alice:
+                assert (await alice.get("/api/models")).status_code == 200
     finally:
         process.terminate()
         await process.communicate()
