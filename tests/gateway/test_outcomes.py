@@ -178,6 +178,12 @@ async def test_what_a_provider_marks_as_reasoning_is_not_text(block):
     assert (events[0], text_of(events), outcome.answer) == (Reasoning("hm"), "So.", "So.")
 
 
+async def test_tokens_that_langchain_joined_onto_geminis_first_chunk_are_sent_once():
+    joined = [{"type": "thinking", "thinking": "hm"}, "Hello world"]
+    events, _ = await follow([[*frames(token(joined), token("Hello "), token("world"), update(ai(joined))), END]])
+    assert text_of(events) == "Hello world"
+
+
 async def test_a_think_block_that_never_closes_is_text_after_all():
     events, outcome = await follow(
         [[*frames(token("<think> is"), token(" a tag"), update(ai("<think> is a tag"))), END]]

@@ -155,7 +155,10 @@ class Decoder:
             self._streaming_id = message_id
         if self._sync is not Sync.LIVE:
             return
-        text, reasoning = split_content(token.content)
+        content = token.content
+        if isinstance(content, list) and len(content) > 1 and isinstance(content[-1], str):
+            content = content[:-1]  # LangChain joins later tokens onto a first chunk that DeerFlow has yet to send
+        text, reasoning = split_content(content)
         if notes and isinstance(notes.reasoning_content, str):
             reasoning = reasoning or notes.reasoning_content
         if reasoning:
