@@ -132,9 +132,14 @@ class ChunkWriter:
         self._tool_outputs = tool_outputs
         self._hash = hashlib.sha256()
         self._chars = 0
-        self._turn: list[str] = []  # the text since the last question
+        self._turn: list[str] = []  # the last stretch of text, which the output's `response` may repeat
         self._separate = False
         self._counts: dict[str, Counter[str]] = {"usage": Counter()}
+
+    @property
+    def size(self) -> int:
+        """The characters that it holds."""
+        return sum(map(len, self._turn))
 
     def event(self, event: Event) -> Iterator[Frame]:
         match event:
@@ -206,7 +211,8 @@ class ChunkWriter:
         rest.pop("attachments", None)  # they go with the query
         closing = {"question": question.question, "sha256": self._hash.hexdigest(), "attached": attached}
         yield from self._whole("question", rest | questions.structure(question) | closing)
-        self._turn = []
+        if self.handle:  # a job's next output starts afresh; an attached agent's has all of its text
+            self._turn = []
 
     def query(self, text: str, attachments: JsonValue, reply_subject: str) -> Frame:
         query = {"id": uuid.uuid4().hex, "reply_subject": reply_subject, "prompt": text}
@@ -304,6 +310,7 @@ class ChunkWriter:
             text = (MESSAGE_SEPARATOR if self._chars else "") + text.rstrip()
             yield Frame(self._status("note", {"chars": len(text)}).data, needed=True)
             yield from self._text(text)
+            self._separate, self._turn = True, []
 
     def _say(self, text: str) -> Iterator[Frame]:
         if text:

@@ -265,7 +265,7 @@ class Prompt:
         question = questions.from_payload(payload)
         text = permission_text(asked) if isinstance(asked, Permission) else questions.render(question)
         problem, attachments = "", Json()
-        with self._handler.questions.hold(self._sender or "", self._stream, len(str(payload))):
+        with self._handler.questions.hold(self._sender or "", self._stream, len(str(payload)) + self._writer.size):
             for _ in range(MAX_TRIES):
                 query = partial(self._writer.query, problem + text, context.get("attachments"))
                 data = await self._stream.ask(query, self._settings.query_timeout_s)

@@ -70,7 +70,7 @@ class NeuronClient:
     async def aclose(self) -> None:
         signals, self._signals = self._signals, None
         if signals:
-            with suppress(nats_errors.Error):
+            with suppress(RuntimeError, OSError, nats_errors.Error):  # the Synapse is closed already
                 await signals.unsubscribe()
 
     async def __aenter__(self) -> Self:
