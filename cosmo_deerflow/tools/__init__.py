@@ -1,0 +1,1 @@
+"""The MCP server through which DeerFlow calls Neurons, Synadia agents, Effectors and Engrams."""

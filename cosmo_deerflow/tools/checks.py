@@ -1,0 +1,141 @@
+"""What `doctor` checks of the tools: from DeerFlow's config, through the server, to each target."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from urllib.parse import urlsplit
+
+import aiohttp
+from pydantic import BaseModel, JsonValue
+
+from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreachable, one_line
+from cosmo_deerflow.gateway.client import Gateway
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.tools import ToolSettings
+from cosmo_deerflow.synapse.registry import census
+from cosmo_deerflow.tools.server import SERVER_NAME, checked_token
+from cosmo_deerflow.tools.targets import AgentTarget, Connections, Target, open_targets
+from cosmo_deerflow.tools.toolbox import definitions
+
+WAIT_S = 3
+CENSUS_S = 1
+
+
+class _Named(BaseModel):
+    name: str
+
+
+class _Tools(BaseModel):
+    tools: list[_Named]
+
+
+class _Listing(BaseModel):
+    result: _Tools
+
+
+class _Entry(BaseModel):
+    enabled: bool = True
+    type: str = "stdio"
+    url: str | None = None
+    headers: dict[str, str] = {}
+
+
+class _McpConfig(BaseModel):
+    mcp_servers: dict[str, _Entry]
+
+
+async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | None]]:
+    """Each check's name, and its problem if it has one. What cannot be known is left out."""
+    settings = process.settings
+    try:
+        token, targets = await checked_token(settings), await open_targets(process)
+    except BridgeError as error:
+        yield "tools_config", str(error)
+        return
+    yield "tools_config", None
+    checks = {"tools_server": _check_server(settings, token), "tools_in_deerflow": _check_deerflow(settings)}
+    for name, tool in settings.tools.items():
+        if not tool.effector:  # it answers only real calls, and those have effects
+            checks[f"tool_{name}"] = _check_target(process, tool, targets[name])
+    for name, problem in zip(checks, await asyncio.gather(*map(_problem, checks.values())), strict=True):
+        if not isinstance(problem, _Unknown):
+            yield name, str(problem) if problem else None
+
+
+class _Unknown(BridgeError):
+    """The check could not be made."""
+
+
+async def _problem(check: Awaitable[None]) -> BridgeError | None:
+    try:
+        await check
+    except BridgeError as error:
+        return error
+    return None
+
+
+async def _check_server(settings: Settings, token: str) -> None:
+    url = settings.tools_url
+    headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(WAIT_S)) as session,
+            session.post(url, headers=headers, json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}) as response,
+        ):
+            if response.status == 401:
+                raise LoginFailed(f"The server at {url} has another tools_token: restart it, or correct the setting")
+            served = {tool.name for tool in _Listing.model_validate_json(await response.read()).result.tools}
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        raise Unreachable(f"No tools server answers at {url}: run `cosmo-deerflow tools`") from None
+    if served != set(definitions(settings.tools)):
+        raise BadSetting(f"The server at {url} offers other tools ({', '.join(sorted(served))}): restart it")
+
+
+async def _check_deerflow(settings: Settings) -> None:
+    gateway = Gateway(settings.model_copy(update={"deerflow_timeout_s": WAIT_S}))
+    try:
+        config = _McpConfig.model_validate_json((await gateway.http.request("GET", "/api/mcp/config")).content)
+    except (BridgeError, ValueError):  # only an admin may read it, and other checks cover the Gateway
+        raise _Unknown("") from None
+    finally:
+        await gateway.aclose()
+    ours = {name: entry for name, entry in config.mcp_servers.items() if _may_lead_to_us(name, entry, settings)}
+    if not ours:
+        raise BadSetting(f"DeerFlow has no MCP server at {settings.tools_url}").then(
+            "Add what `cosmo-deerflow tools --print-entry` prints to its extensions_config.json"
+        )
+    for entry in ours.values():
+        if entry.enabled and entry.type == "http" and "authorization" in map(str.lower, entry.headers):
+            return
+    raise BadSetting(
+        f'DeerFlow\'s MCP server {one_line(", ".join(ours))} must be enabled, of the type "http", '
+        "and have an Authorization header"
+    )
+
+
+def _may_lead_to_us(name: str, entry: _Entry, settings: Settings) -> bool:
+    """From a container the host differs. Through a proxy the port does too, and the entry's name must do."""
+    try:
+        url = urlsplit(entry.url or "")
+        is_proxied = name == SERVER_NAME and url.port is None
+        return url.path.rstrip("/").endswith("/mcp") and (is_proxied or url.port == urlsplit(settings.tools_url).port)
+    except ValueError:
+        return False
+
+
+async def _never_asked(payload: Mapping[str, JsonValue]) -> JsonValue:
+    raise AssertionError("an Engram asks nothing")
+
+
+async def _check_target(process: Connections, tool: ToolSettings, target: Target) -> None:
+    absent = Unreachable(f"The {tool.kind} {tool.target} does not answer in the namespace {process.namespace}")
+    if isinstance(target, AgentTarget):
+        await target.find()
+    elif tool.engram:
+        try:
+            await asyncio.wait_for(target.call({"text": "doctor", "top_k": 1}, _never_asked), WAIT_S)
+        except TimeoutError:
+            raise absent from None
+    elif tool.neuron == process.settings.neuron_id:
+        raise BadSetting(f"The neuron {tool.neuron} is DeerFlow, which refuses calls from its own tools")
+    elif tool.neuron not in await census(await process.synapse(), process.namespace, CENSUS_S):
+        raise absent

@@ -1,0 +1,40 @@
+"""The toolbox as an MCP server, on the official SDK."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+from cosmo_deerflow.errors import BridgeError, one_line
+from cosmo_deerflow.tools.http import Asgi
+from cosmo_deerflow.tools.toolbox import Toolbox
+
+
+@asynccontextmanager
+async def mcp_app(toolbox: Toolbox) -> AsyncIterator[Asgi]:
+    """Stateless, so that a restart loses no session. The list comes from memory: DeerFlow blocks while it asks."""
+    tools = [
+        types.Tool(name=name, description=tool.description, input_schema=tool.schema)
+        for name, tool in toolbox.definitions.items()
+    ]
+
+    async def list_tools(_: ServerRequestContext[object], __: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(_: ServerRequestContext[object], call: types.CallToolRequestParams) -> types.CallToolResult:
+        try:
+            text, failed = await toolbox.call(call.name, call.arguments or {}), False
+        except BridgeError as error:
+            text, failed = f"{one_line(call.name, 64)} failed ({one_line(error.wire_code, 64)}): {error}", True
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
+
+    server = Server[object](
+        "cosmo-deerflow", version=version("cosmo-deerflow"), on_list_tools=list_tools, on_call_tool=call_tool
+    )
+    manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
+    async with manager.run():
+        yield manager.handle_request

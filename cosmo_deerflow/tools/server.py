@@ -1,0 +1,77 @@
+"""Starts the MCP server."""
+
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from importlib.util import find_spec
+
+from aiohttp import web
+from pydantic import JsonValue
+
+from cosmo_deerflow.errors import BadInput, BadSetting
+from cosmo_deerflow.schemas import check_schema
+from cosmo_deerflow.settings.loading import ENV_PREFIX
+from cosmo_deerflow.settings.tools import DEFAULT_TOOLS_PORT, ToolServerSettings
+from cosmo_deerflow.tools.http import MAX_REQUEST_BYTES, Endpoint
+from cosmo_deerflow.tools.targets import Connections, open_targets
+from cosmo_deerflow.tools.toolbox import Toolbox
+
+log = logging.getLogger(__name__)
+
+SERVER_NAME = "bus"
+TOKEN_VARIABLE = f"{ENV_PREFIX}TOOLS_TOKEN"
+
+
+def deerflow_entry(settings: ToolServerSettings) -> dict[str, JsonValue]:
+    """What DeerFlow's extensions_config.json needs. DeerFlow reads the token from its own environment."""
+    headers: JsonValue = {"Authorization": f"${TOKEN_VARIABLE}", "Prefer": "processing"}
+    return {
+        "mcpServers": {SERVER_NAME: {"enabled": True, "type": "http", "url": settings.tools_url, "headers": headers}}
+    }
+
+
+async def checked_token(settings: ToolServerSettings) -> str:
+    """Raises BadSetting unless the tools can be served."""
+    if not find_spec("mcp"):
+        raise BadSetting("The tools need `pip install 'cosmo-deerflow[tools]'`")
+    if not settings.tools:
+        raise BadSetting("There is no tool to serve: add a [tools.NAME] table to the config file")
+    if not settings.tools_token:
+        raise BadSetting(f"tools_token is not set: set {TOKEN_VARIABLE} to a secret, as from `openssl rand -hex 32`")
+    for name, tool in settings.tools.items():
+        try:
+            await check_schema(tool.input_schema or {}, f"tools.{name}.input_schema")
+        except BadInput as error:
+            raise BadSetting(f"Bad setting {error}") from None
+    return settings.tools_token.get_secret_value()
+
+
+async def serve_tools(process: Connections) -> Callable[[float], Awaitable[None]]:
+    """Serves until the process's stack closes. Returns what drains the calls sooner, given seconds of grace."""
+    settings, stack = process.settings, process.stack
+    token = await checked_token(settings)
+    from cosmo_deerflow.tools.protocol import mcp_app  # an extra, and a second to import
+
+    toolbox = Toolbox(settings.tools, await open_targets(process))
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    sdk = AsyncExitStack()
+    stack.push_async_callback(sdk.aclose)  # told of the process's error, its task group would wrap it
+    endpoint = Endpoint(await sdk.enter_async_context(mcp_app(toolbox)), token)
+    app.router.add_route("*", "/mcp{slash:/?}", endpoint.handle)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    stack.push_async_callback(toolbox.aclose, 0)
+    try:
+        await web.TCPSite(runner, settings.tools_host, settings.tools_port or DEFAULT_TOOLS_PORT, backlog=1024).start()
+    except (OSError, UnicodeError) as error:
+        raise BadSetting(f"The tools cannot listen at {settings.tools_url}: {error}").then(
+            "Set tools_port or tools_host"
+        ) from None
+    log.info(
+        "serving the tools %s at %s. Every user of a DeerFlow gets them that has %s in its environment, and this in "
+        "its extensions_config.json: %s",
+        *(", ".join(settings.tools), settings.tools_url, TOKEN_VARIABLE, json.dumps(deerflow_entry(settings))),
+    )
+    return toolbox.aclose

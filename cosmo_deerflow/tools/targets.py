@@ -1,0 +1,219 @@
+"""The four kinds of thing that a tool can be, and one call to each."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from typing import Protocol
+
+from cosmonapse import Dendrite, Directed, Signal, SignalType, Synapse, new_event_id, new_trace_id
+from cosmonapse.envelope import recall_signal, tool_call_signal
+from pydantic import JsonValue
+from pydantic_core import from_json
+from synadia_ai.agents import Envelope
+
+from cosmo_deerflow.bus.connection import NatsConnection
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
+from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.events import ignore
+from cosmo_deerflow.model.tool_calls import marked
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.tools import ToolSettings
+from cosmo_deerflow.synadia.remote import RemoteAgent
+from cosmo_deerflow.synapse.context import VIA
+from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
+from cosmo_deerflow.synapse.registry import subject
+from cosmo_deerflow.synapse.signals import Clarification, Output, Permission
+from cosmo_deerflow.synapse.sizes import limit_of
+
+Json = dict[str, JsonValue]
+Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
+"""Puts a CLARIFICATION's payload to the model, and gives its answer."""
+STOP_REASON = "DeerFlow no longer waits for this tool call"
+STOP_S = 2
+RECONNECT_S = 30
+
+
+class Connections(Protocol):
+    """What the tools need of their process. Whatever is entered on `stack` is closed when that ends."""
+
+    settings: Settings
+    stack: AsyncExitStack
+    namespace: str
+
+    async def link(self) -> NatsConnection: ...
+
+    async def synapse(self) -> Synapse: ...
+
+
+class Target(Protocol):
+    """Something on the bus that answers calls."""
+
+    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+        """Its output, however long that takes. Raises a BridgeError. Sends STOP if it is left early."""
+
+
+async def open_targets(process: Connections) -> dict[str, Target]:
+    """Connects only to what the tools need."""
+    tools, stack = process.settings.tools, process.stack
+    targets: dict[str, Target] = {}
+    for name, tool in tools.items():
+        if tool.agent:
+            targets[name] = AgentTarget(await process.link(), tool.agent)
+    if len(targets) == len(tools):
+        return targets
+    synapse = await process.synapse()
+    dendrite = Dendrite(synapse=synapse, namespace=process.namespace, dendrite_id="deerflow-tools", heartbeat_s=0)
+    await stack.enter_async_context(dendrite)
+    requests = Requests(dendrite)
+    await requests.start(stack)
+    for name, tool in tools.items():
+        if tool.neuron:
+            targets[name] = NeuronTarget(await stack.enter_async_context(NeuronClient(dendrite, tool.neuron)))
+        elif not tool.agent:
+            targets[name] = (EffectorTarget if tool.effector else EngramTarget)(requests, tool)
+    return targets
+
+
+def _refuse_forged_answer(input: object) -> None:
+    """Under these keys a Neuron takes the answer to its question, or the grant of a permission."""
+    for key in ("permission", "clarification"):
+        if isinstance(input, dict) and key in input:
+            raise BadInput(f"The arguments may not hold {quoted(key)}")
+
+
+async def _answer(ending: Clarification | Permission, ask: Ask) -> JsonValue:
+    context = ending.payload.get("context")
+    details = context if isinstance(context, dict) else {}
+    if (
+        isinstance(ending, Permission)
+        or "permission" in details
+        or details.get("clarification_type") == "risk_confirmation"
+    ):
+        wanted = ending.payload.get("action") or ending.payload.get("question")
+        raise Forbidden(f"It needs a permission, which a model may not grant: {wanted}").then(
+            "The call was stopped. Tell the user, who can ask it directly"
+        )
+    return await ask(ending.payload)
+
+
+class NeuronTarget:
+    """A Neuron, whose TASK's input is the arguments."""
+
+    def __init__(self, client: NeuronClient) -> None:
+        self._client = client
+
+    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+        _refuse_forged_answer(arguments)
+        with self._client.open(marked(new_trace_id())) as task:
+            try:
+                await task.send(arguments)
+                while not isinstance(ending := await task.follow(ignore), Output):
+                    answer = await _answer(ending, ask)
+                    await task.send({"clarification": {"question": ending.payload.get("question"), "answer": answer}})
+                return ending.value
+            finally:
+                if task.state in (TraceState.WORKING, TraceState.ASKING):
+                    await task.stop(STOP_REASON)
+
+
+class AgentTarget:
+    """A Synadia agent. It is sent a lone `prompt` as it is, and any other arguments as JSON."""
+
+    def __init__(self, link: NatsConnection, address: str) -> None:
+        self._link = link
+        self._address = address
+
+    async def find(self) -> RemoteAgent:
+        """Unsigned: a signature would lend the host's identity to every user of DeerFlow."""
+        return await RemoteAgent.find(await self._link.connect(), self._address, RECONNECT_S)
+
+    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+        lone = arguments.get("prompt") if len(arguments) == 1 else None
+        prompt = lone if isinstance(lone, str) else json.dumps(arguments, ensure_ascii=False)
+        with suppress(ValueError):  # an exposed Neuron may take a JSON prompt as its input
+            _refuse_forged_answer(from_json(prompt.strip("\ufeff")))
+        envelope = Envelope.model_validate({"prompt": prompt, VIA: [marked(new_trace_id())]})
+        async with (await self.find()).prompt(envelope) as stream:
+            try:
+                while not isinstance(ending := await stream.follow(ignore), Output):
+                    await stream.reply(Envelope(prompt=questions.as_text(await _answer(ending, ask))))
+            except BaseException:
+                await stream.withdraw()
+                raise
+            return ending.value
+
+
+class Requests:
+    """TOOL_CALLs and RECALLs that await their replies. `Dendrite.recall` would take a refusal for no hits."""
+
+    def __init__(self, dendrite: Dendrite) -> None:
+        self._dendrite = dendrite
+        self._synapse = dendrite.synapse
+        self._namespace = dendrite.namespace
+        self._waiting: dict[str | None, asyncio.Future[Signal]] = {}
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        for kind in (SignalType.TOOL_RESULT, SignalType.RECALLED):
+            subscription = await self._synapse.subscribe(subject(self._namespace, kind), self._take)
+            stack.push_async_callback(subscription.unsubscribe)
+
+    async def _take(self, signal: Signal) -> None:
+        if (reply := self._waiting.get(signal.parent_id)) and not reply.done():
+            reply.set_result(signal)
+
+    async def send(self, request: Signal) -> Json:
+        size = limit_of(self._synapse)
+        if size.room(request.payload) < 0:
+            raise BadInput(f"The arguments are larger than the Synapse carries ({size.limit} bytes)")
+        reply = self._waiting[request.id] = asyncio.get_running_loop().create_future()
+        try:
+            await self._synapse.publish(subject(self._namespace, request.type), request)
+            payload: Json = (await reply).payload
+        except asyncio.CancelledError:
+            with suppress(TimeoutError):  # the bus is away
+                await asyncio.wait_for(self._dendrite.stop_trace(request.trace_id, reason=STOP_REASON), STOP_S)
+            raise
+        finally:
+            del self._waiting[request.id]
+        if payload.get("error"):
+            raise BridgeError(str(payload["error"]))
+        return payload
+
+
+class EffectorTarget:
+    """One tool of an Effector."""
+
+    def __init__(self, requests: Requests, tool: ToolSettings) -> None:
+        self._requests = requests
+        self._tool = tool
+
+    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+        request = tool_call_signal(
+            trace_id=marked(new_trace_id()),
+            parent_id=new_event_id(),
+            directed=Directed(id=self._tool.effector),
+            tool=str(self._tool.tool),
+            args=arguments,
+        )
+        return (await self._requests.send(request)).get("result")
+
+
+class EngramTarget:
+    """An Engram's recall. Text is searched for as cosmonapse's own Engrams take it, and an object is the query."""
+
+    def __init__(self, requests: Requests, tool: ToolSettings) -> None:
+        self._requests = requests
+        self._tool = tool
+
+    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+        query = arguments.get("query", arguments) if len(arguments) == 1 else arguments
+        request = recall_signal(
+            trace_id=marked(new_trace_id()),
+            parent_id=new_event_id(),
+            directed=Directed(id=self._tool.engram),
+            query=query if isinstance(query, dict) else {"text": query},
+            deadline_ms=int(self._tool.limit_s * 1000),
+        )
+        reply = await self._requests.send(request)
+        return {"hits": reply.get("hits") or [], **({"truncated": True} if reply.get("truncated") else {})}

@@ -1,0 +1,144 @@
+"""DeerFlow calling the tools in the middle of a run.
+
+These tests replace a Gateway's MCP servers, so real ones are named apart, in TEST_DEERFLOW_TOOLS_URLS.
+"""
+
+import asyncio
+import json
+import os
+import re
+from contextlib import AsyncExitStack
+
+import pytest
+
+from cosmo_deerflow.testing import StandInGateway
+from cosmo_deerflow.tools.server import deerflow_entry
+from tests.harness.callers import until
+from tests.harness.gateways import REAL_LOGIN, GatewayAt
+from tests.tools.conftest import TOKEN
+from tests.tools.test_calls import aliases
+
+REAL = [url for url in os.environ.get("TEST_DEERFLOW_TOOLS_URLS", "").split(",") if url]
+
+
+@pytest.fixture(params=["2.0", "2.1", *REAL])
+async def deerflow(request):
+    """A Gateway, and the way to give it a server's entry."""
+    async with AsyncExitStack() as stack:
+        if request.param in REAL:
+            gateway = GatewayAt(request.param, REAL_LOGIN, is_real=True)
+        else:
+            standin = await stack.enter_async_context(StandInGateway(version=request.param))
+            gateway = GatewayAt(standin.url)
+
+        async def register(settings, **headers):
+            servers = deerflow_entry(settings)["mcpServers"]
+            servers["bus"]["headers"] |= {"Authorization": TOKEN} | headers
+            if gateway.is_real:
+                for method, path in ("PUT", "/api/mcp/config"), ("POST", "/api/mcp/cache/reset"):
+                    (
+                        await asyncio.to_thread(gateway.call, method, path, json={"mcp_servers": servers})
+                    ).raise_for_status()
+            else:
+                standin.mcp_servers = servers
+
+        yield gateway, register
+
+
+@pytest.fixture
+async def caller_of(deerflow, embed_host, team):
+    gateway, register = deerflow
+
+    async def connect(settings, headers=None, **host_settings):
+        await register(settings, **headers or {})
+        host = await embed_host(gateway, namespace=team.name, owner=team.name, **host_settings)
+        return await team.stack.enter_async_context(host.caller())
+
+    return connect
+
+
+def call(tool, **arguments):
+    return f"@call bus_{tool} {json.dumps(arguments)}"
+
+
+@pytest.mark.parametrize("by_subagent", [False, True])
+async def test_the_lead_and_its_subagents_call_each_kind(server, caller_of, by_subagent):
+    caller = await caller_of(server.settings, mode="ultra" if by_subagent else "flash")
+    expected = {
+        call("pricing", company="Acme"): "42",
+        call("legal", prompt="Acme"): "cleared Acme",
+        call("add", a=1200, b=34): "1234",
+        call("notes", query="anvils"): "Acme sells anvils",
+    }
+    for prompt, result in expected.items():
+        assert result in (await caller.ask(f"@sub {prompt[1:]}" if by_subagent else prompt)).answer
+
+
+async def test_the_model_reads_each_failure_and_the_run_goes_on(server, caller_of):
+    caller = await caller_of(server.settings)
+    expected = {
+        call("no_agent", prompt="x"): "No Synadia agent answers",
+        call("no_engram", query="x"): "No answer from the engram",
+        call("hasty", prompt="sleep 60"): "TIMED_OUT",
+        call("pricing", company=5): "is not of type",
+        call("helper", prompt="permit"): "a model may not grant",
+    }
+    for prompt, cause in expected.items():
+        assert cause in (await caller.ask(prompt)).answer
+
+
+async def test_a_question_is_answered_in_a_later_turn(server, caller_of):
+    caller = await caller_of(server.settings)
+    for tool, answer, result in ("helper", "EUR", "using EUR"), ("legal", "Peru", "law of Peru"):
+        asked = await caller.ask(call(tool, prompt="ask"))
+        reply = call("answer_question", question_id=re.search(r"q_\w{24}", asked.answer)[0], answer=answer)
+        assert result in (await caller.ask(reply, conversation=asked.conversation)).answer
+
+
+async def test_a_cancelled_run_sends_stop(server, caller_of, team):
+    caller = await caller_of(server.settings)
+    heard, asking = caller.begin(call("helper", prompt="sleep 60"))
+    await until(lambda: team.inputs and heard.details("run"))
+    await caller.ask(f"/stop {heard.handle}")
+    await until(lambda: team.cancelled)
+    assert (await asking).error
+
+
+async def test_deerflow_calling_itself_is_refused_with_one_slot(serve, caller_of, team):
+    tools = await aliases(team, "deerflow") | {"own": {"agent": f"df.{team.name}"}}
+    caller = await caller_of((await serve(tools=tools)).settings, max_runs=1)
+    for name in tools:
+        assert "may not call itself" in (await caller.ask(call(name, prompt="hello"))).answer
+
+
+@pytest.mark.slow
+async def test_a_hundred_calls_of_one_turn_run_at_once(server, caller_of, team):
+    caller = await caller_of(server.settings)
+    calls = [["bus_legal", {"prompt": f"gather 100 {n}"}] for n in range(100)]
+    batches = [calls[at : at + 10] for at in range(0, 100, 10)]
+    asked = [caller.ask(f"@play {json.dumps([{'calls': batch}, {'text': 'done'}])}") for batch in batches]
+    for heard in await asyncio.gather(*asked):
+        assert heard.answer == "done" and [r["is_error"] for r in heard.details("tool_result")] == [False] * 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["killed for good", "killed and restarted, on a stream", "drained"])
+async def test_a_server_that_ends_never_hangs_the_run(serve, caller_of, team, run_command, tmp_path, fate):
+    placeholder = await serve()
+    await placeholder.stop()
+    config = tmp_path / "config.toml"
+    config.write_text(
+        f'nats_url = "{team.nats_url}"\nnamespace = "{team.name}"\ntools_token = "{TOKEN}"\ndrain_s = 0\n'
+        f'tools_port = {placeholder.settings.tools_port}\n[tools.helper]\nneuron = "helper"\n'
+    )
+    command = await run_command("tools", "--config-file", config)
+    caller = await caller_of(placeholder.settings, {"Prefer": "none"} if "stream" in fate else {}, tool_outputs=True)
+    _, asking = caller.begin(call("helper", prompt="sleep 100"))
+    await until(lambda: team.inputs)
+    await asyncio.sleep(1)  # the call is slow by now
+    command.terminate() if fate == "drained" else command.kill()
+    if "restarted" in fate:
+        await run_command("tools", "--config-file", config)
+    heard = await asyncio.wait_for(asking, 40)
+    assert [result["is_error"] for result in heard.details("tool_result")] == [True]
+    assert {"drained": "SHUTTING_DOWN", "killed for good": "Error"}.get(fate, "was restarted") in heard.answer
