@@ -9,8 +9,8 @@ from typing import Any
 
 from cosmonapse import Axon, Dendrite, EngramBinding, InMemoryEngram, SignalType
 
-from cosmo_deerflow import DeerFlowAxon
-from support import call, deerflow, memory_synapse, node, output_of
+from cosmo_deerflow import Client, DeerFlowAxon
+from support import deerflow, memory_synapse, node, output_of
 
 ACTION = "run DeerFlow in ultra mode"
 
@@ -47,13 +47,14 @@ async def main() -> None:
             node(synapse, Axon(neuron_id="gate", neuron_fn=gate, engrams=bindings)),
             node(synapse, DeerFlowAxon(neuron_id="deerflow", deerflow_url=url)),
             Dendrite(synapse=synapse) as orchestrator,
+            Client.on(orchestrator) as client,
         ):
             for topic in ("NATS", "Kafka"):
                 if not await is_allowed(orchestrator):
                     print("Not approved, so nothing was run.")
                     return
-                study = await call(orchestrator, "deerflow", prompt=f"Describe {topic} briefly.", mode="ultra")
-                print(f"{topic}: {study['response']}")
+                study = await client.run(f"Describe {topic} briefly.", mode="ultra")
+                print(f"{topic}: {study.text}")
 
 
 if __name__ == "__main__":

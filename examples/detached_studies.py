@@ -1,52 +1,49 @@
-"""Ten studies start detached. A different host collects their reports, knowing only the handles."""
+"""Ten studies, each paid for once: kill this program at any moment, run it again, and it joins the same jobs.
+
+`python examples/detached_studies.py [BATCH]`. The jobs are kept in DeerFlow, so set DEERFLOW_URL to try that:
+the stand-in that is used otherwise ends with the program. Another BATCH name starts the studies afresh.
+"""
 
 import asyncio
-import base64
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import sys
 
 from cosmonapse import Dendrite
 
-from cosmo_deerflow import DeerFlowAxon
-from support import call, deerflow, memory_synapse, node
+from cosmo_deerflow import BridgeError, Client, DeerFlowAxon
+from support import deerflow, memory_synapse, node
 
 TOPICS = ("NATS", "Kafka", "MQTT", "AMQP", "Pulsar", "Redis", "ZeroMQ", "gRPC", "SQS", "NSQ")
 PROMPT = "Write a short note on {} to report.md, and present that file to me.\n@artifact"
 
 
-@asynccontextmanager
-async def brain(url: str) -> AsyncIterator[Dendrite]:
+async def main(batch: str = "brokers") -> int:
     async with (
+        deerflow() as url,
         memory_synapse() as synapse,
         # The runs are DeerFlow's, and go on without this host, so it need not wait for them as it stops.
         node(synapse, DeerFlowAxon(neuron_id="deerflow", deerflow_url=url, drain_s=0)),
         Dendrite(synapse=synapse) as orchestrator,
+        Client.on(orchestrator) as client,
     ):
-        yield orchestrator
-
-
-async def start(orchestrator: Dendrite, topic: str) -> str:
-    started = await call(orchestrator, "deerflow", action="detach", prompt=PROMPT.format(topic))
-    return str(started["meta"]["handle"])
-
-
-async def collect(orchestrator: Dendrite, topic: str, handle: str) -> None:
-    study = await call(orchestrator, "deerflow", action="result", handle=handle)  # waits if the run is still going
-    print(f"{topic}: {study['response']}")
-    for file in study["meta"]["artifacts"]:
-        # A file too large for one signal has no `content`; the action "file" gives it in pieces.
-        title = base64.b64decode(file.get("content", "")).decode(errors="replace").partition("\n")[0]
-        print(f"  {file['filename']}, {file['size']} bytes: {title}")
-
-
-async def main() -> None:
-    async with deerflow() as url:
-        async with brain(url) as orchestrator:
-            handles = await asyncio.gather(*(start(orchestrator, topic) for topic in TOPICS))
-        print(f"Started {len(handles)} studies, and stopped the host.")
-        async with brain(url) as orchestrator:
-            await asyncio.gather(*(collect(orchestrator, *study) for study in zip(TOPICS, handles, strict=True)))
+        jobs = [
+            await client.start(PROMPT.format(topic), key=f"{batch}/{topic}", on_question=lambda _: "You decide.")
+            for topic in TOPICS
+        ]
+        print(f"{len(jobs)} studies are started or joined.", flush=True)
+        failures = 0
+        async for job in client.as_completed(jobs):
+            try:
+                study = await job.result()
+            except BridgeError as error:
+                failures += 1
+                print(f"{job.key} failed: {error}")
+                continue
+            print(f"{job.key}: {study.text}")
+            for file in study.files.values():
+                title = (await file.read()).decode(errors="replace").partition("\n")[0]
+                print(f"  {file.name}, {file.size} bytes: {title}")
+        return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    sys.exit(asyncio.run(main(*sys.argv[1:2])))

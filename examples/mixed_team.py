@@ -4,12 +4,12 @@ import asyncio
 from typing import Any
 
 import nats
-from cosmonapse import Axon, Dendrite, SignalType
+from cosmonapse import Axon, Dendrite
 from synadia_ai.agent_service import AgentService, PromptStream
-from synadia_ai.agents import Envelope
+from synadia_ai.agents import Attachment, Envelope
 
-from cosmo_deerflow import DeerFlowAxon, SynadiaAxon
-from support import RUN_TIMEOUT_S, call, deerflow, memory_synapse, nats_server, node, output_of
+from cosmo_deerflow import Client, DeerFlowAxon, Question, SynadiaAxon
+from support import call, deerflow, memory_synapse, nats_server, node
 
 PROMPT = "Ask me whether we use PostgreSQL or SQLite, then write a short backup guide for it.\n@options"
 
@@ -30,18 +30,6 @@ async def review(envelope: Envelope, stream: PromptStream) -> None:
         await stream.send("There is no report to review.")
 
 
-async def study(orchestrator: Dendrite) -> dict[str, Any]:
-    # The Pathway stays open across a question; `dispatch_and_wait` would close it.
-    async with await orchestrator.dispatch(neuron="deerflow", input={"prompt": PROMPT}) as pathway:
-        while (reply := await pathway.wait(RUN_TIMEOUT_S)).type is SignalType.CLARIFICATION:
-            question, options = reply.payload["question"], reply.payload["context"]["options"]
-            print(f"deerflow: {question} {options}")
-            answer = (await call(orchestrator, "architect", question=question, options=options))["response"]
-            print(f"architect: {answer}")
-            await orchestrator.respond_to_clarification(reply, answer=answer)
-    return output_of(reply)
-
-
 async def main() -> None:
     async with deerflow() as url, nats_server() as nats_url, await nats.connect(nats_url) as nc:
         reviewer = AgentService(agent="reviewer", owner="acme", session_name="default", nc=nc)
@@ -53,12 +41,19 @@ async def main() -> None:
             node(synapse, Axon(neuron_id="architect", neuron_fn=architect)),
             node(synapse, SynadiaAxon("reviewer.acme.default", neuron_id="reviewer", nc=nc)),
             Dendrite(synapse=synapse) as orchestrator,
+            Client.on(orchestrator) as client,
         ):
-            report = await study(orchestrator)
-            print(f"deerflow: {report['response']}")
-            verdict = await call(
-                orchestrator, "reviewer", prompt="Review this.", attachments=report["meta"]["artifacts"]
-            )
+
+            async def consult(question: Question) -> str:
+                print(f"deerflow: {question.question} {list(question.options)}")
+                answer = (await call(orchestrator, "architect", options=list(question.options)))["response"]
+                print(f"architect: {answer}")
+                return str(answer)
+
+            report = await client.run(PROMPT, on_question=consult)
+            print(f"deerflow: {report.text}")
+            files = [Attachment.from_bytes(name, await file.read()).model_dump() for name, file in report.files.items()]
+            verdict = await call(orchestrator, "reviewer", prompt="Review this.", attachments=files)
             print(f"reviewer: {verdict['response']}")
         await reviewer.stop()
 

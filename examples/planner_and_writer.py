@@ -5,7 +5,7 @@ from typing import Any
 
 from cosmonapse import Axon, Dendrite
 
-from cosmo_deerflow import DeerFlowAxon
+from cosmo_deerflow import Client, DeerFlowAxon
 from support import call, deerflow, memory_synapse, node
 
 
@@ -27,10 +27,11 @@ async def main(topic: str) -> None:
         node(synapse, DeerFlowAxon(neuron_id="deerflow", deerflow_url=url)),
         node(synapse, Axon(neuron_id="writer", neuron_fn=writer)),
         Dendrite(synapse=synapse) as orchestrator,
+        Client.on(orchestrator) as client,
     ):
         questions = (await call(orchestrator, "planner", topic=topic))["questions"]
-        studies = await asyncio.gather(*(call(orchestrator, "deerflow", prompt=question) for question in questions))
-        findings = {question: study["response"] for question, study in zip(questions, studies, strict=True)}
+        studies = await asyncio.gather(*(client.run(question) for question in questions))
+        findings = {question: study.text for question, study in zip(questions, studies, strict=True)}
         print((await call(orchestrator, "writer", topic=topic, findings=findings))["response"])
 
 

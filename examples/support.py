@@ -1,4 +1,4 @@
-"""What the examples share: a DeerFlow, a NATS server, and reading a Neuron's reply.
+"""What the examples share: a DeerFlow, a NATS server, and calling the other Neurons.
 
 The stand-in has no model: it follows the `@word` on a prompt's last line, which a real model passes over.
 """

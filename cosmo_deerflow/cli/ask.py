@@ -1,28 +1,34 @@
 """`cosmo-deerflow ask`."""
 
 import asyncio
-import logging
-import shlex
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import IO, Any, get_args
+from typing import IO, Any
 
 import click
+from synadia_ai.agents import Envelope
 
-from cosmo_deerflow.cli.flags import setting_flags, settings_from
+from cosmo_deerflow.cli.flags import settings_from
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import Request
-from cosmo_deerflow.cli.terminal.lifetime import Lifetime
-from cosmo_deerflow.cli.terminal.output import COMMAND, LogToStatus, Output, View
+from cosmo_deerflow.cli.terminal.agent_call import AgentCall
+from cosmo_deerflow.cli.terminal.call import Call, Stage
+from cosmo_deerflow.cli.terminal.history import now
+from cosmo_deerflow.cli.terminal.job_call import JobCall
+from cosmo_deerflow.cli.terminal.lifetime import Interrupts, run_call
+from cosmo_deerflow.cli.terminal.listing import OPEN_STATES, refreshed
+from cosmo_deerflow.cli.terminal.options import prompt_options, word
+from cosmo_deerflow.cli.terminal.output import Output, View, logging_to
+from cosmo_deerflow.cli.terminal.peer import Peer, agent_flags, ask_command
+from cosmo_deerflow.cli.terminal.prompts import Choices, read_prompt, read_schema
+from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.errors import BadInput, BridgeError
-from cosmo_deerflow.model.files import checked_name
-from cosmo_deerflow.model.requests import Mode
-from cosmo_deerflow.settings.common import NatsSettings, shown
+from cosmo_deerflow.model.ids import is_handle
+from cosmo_deerflow.model.requests import JobRef, Reply, Request, ResultRequest, RunRequest, Schema, StopRequest
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.synadia.commands import read_command
 
-MAX_PROMPT_BYTES = 8 << 20
 EXIT_CODES: dict[records.Outcome, int] = {
     "answer": 0,
     "detached": 0,
@@ -31,122 +37,160 @@ EXIT_CODES: dict[records.Outcome, int] = {
     "question": 3,
     "interrupted": 130,
 }
+_NO_HANDLE = "--"  # the value of a bare --result
+_FOR_ANY_AGENT = ("mode", "model", "assistant")
 
 
-def _word(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    """An empty value, as from an unset shell variable, must not pass for no flag at all."""
-    if value is not None and not (value.strip() and value.strip().isprintable()):
-        raise click.BadParameter("it is empty, or not printable")
-    return value and value.strip()
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What the command line asks for. With `job` or `is_last`, it is about a job that exists."""
+
+    prompt: str
+    choices: Choices
+    job: JobRef | None
+    is_last: bool
+    files: tuple[Path, ...]
+    out_dir: Path
+
+    async def call(self, peer: Peer, output: Output) -> Call:
+        if peer.agent.takes_input:
+            return JobCall(peer, output, await self._request(peer), self.files, self.out_dir)
+        given = self.choices.given()
+        if self.job or self.is_last or set(given) - set(_FOR_ANY_AGENT):
+            why = "runs an older release" if peer.agent.is_deerflow else "is not DeerFlow"
+            flags = "--detach, --result, --continue, --last, --key, --budget or --schema"
+            raise BadInput(f"{peer.agent.address} {why}, so it has no {flags}")
+        envelope = Envelope(prompt=self.prompt, **{name: getattr(self.choices, name) for name in given})
+        return AgentCall(peer.agent, output, envelope, self.files, self.out_dir)
+
+    async def _request(self, peer: Peer) -> Request | str:
+        job, choices = self.job, self.choices
+        last = peer.last_job() if self.is_last else None
+        if self.prompt.strip() == "/stop" and (last or job or choices.key):
+            return StopRequest(JobRef(last.handle) if last else job or JobRef(key=choices.key))
+        if last and self.prompt and not last.question:
+            if (await refreshed(peer, last)).state in OPEN_STATES:  # PROMPT would answer what nobody has seen
+                raise BadInput("The last job is still running, or asks a question: see it first, with --last alone")
+            choices = replace(choices, conversation=last.conversation)
+        elif last:
+            job = JobRef(last.handle)
+        if job is None:
+            request = read_command(self.prompt, signed=True)  # the client makes any key fit an unsigned caller
+            if self.files and not isinstance(request, RunRequest):
+                raise BadInput("That command takes no --file")
+            return request if isinstance(request, str) else choices.applied_to(request)
+        if choices.given():
+            raise BadInput("The last job takes no such options now: it can only be followed, or its question answered")
+        return (
+            RunRequest(reply=Reply(self.prompt, handle=job.handle), key=job.key) if self.prompt else ResultRequest(job)
+        )
 
 
-def _files(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]) -> tuple[Path, ...]:
-    for path in paths:
-        if not path.is_file():
-            raise click.BadParameter(f"{path} is not a regular file")
-        try:
-            checked_name(path.name)
-        except BadInput as error:
-            raise click.BadParameter(error.message) from None
-    return paths
+def _schema(ctx: click.Context, param: click.Parameter, value: str | None) -> Schema | None:
+    try:
+        return None if value is None else read_schema(value)
+    except BadInput as error:
+        raise click.BadParameter(error.message) from None
 
 
 @click.command()
-@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@click.argument("words", metavar="[PROMPT] [-]", nargs=-1)
+@prompt_options
+@click.option("--key", metavar="TEXT", callback=word, help="Name the job: asking again joins it, and pays nothing.")
 @click.option(
-    "--file",
-    "files",
-    multiple=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    callback=_files,
-    help="Send this file with the prompt. May be repeated.",
+    "--schema", "output_schema", metavar="FILE|JSON", callback=_schema, help="Answer with JSON that fits this schema."
 )
-@click.option("--mode", type=click.Choice(get_args(Mode), case_sensitive=False), help="Default: the host's.")
-@click.option("--model", metavar="NAME", callback=_word, help="Default: the host's. `ask /models` lists them.")
-@click.option("--assistant", metavar="NAME", callback=_word, help="Default: the host's.")
+@click.option("--detach", is_flag=True, help="Print the job's handle at once, and leave it running.")
 @click.option(
-    "--continue",
-    "--conversation",
-    "conversation",
-    metavar="CONVERSATION",
-    callback=_word,
-    help="Go on with this conversation.",
+    "--result",
+    metavar="[HANDLE]",
+    is_flag=False,
+    flag_value=_NO_HANDLE,
+    callback=word,
+    help="Follow this job, or that of --key. A PROMPT answers its question.",
 )
-@click.option("--detach", is_flag=True, help="Print the run's handle at once, and leave it running.")
-@click.option("--result", metavar="HANDLE", callback=_word, help="Follow this run. A PROMPT answers its question.")
-@click.option(
-    "--out-dir",
-    default=".",
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
-    help="Save returned files here. Default: the current folder.",
-)
+@click.option("--last", is_flag=True, help="Follow your last job. A PROMPT answers it, or goes on with it.")
 @click.option("--json", "as_json", is_flag=True, help="Print the run's records as JSON Lines.")
 @click.option("--record", type=click.Path(path_type=Path), help="Write the records to this new file, for `replay`.")
-@setting_flags(["agent", "owner", "session", *NatsSettings.model_fields])
+@agent_flags
 def ask(
     words: tuple[str, ...],
     files: tuple[Path, ...],
-    detach: bool,
     result: str | None,
+    last: bool,
     out_dir: Path,
     as_json: bool,
     record: Path | None,
     **flags: Any,
 ) -> int:
-    """Send PROMPT (`-` reads stdin) to DeerFlow, or to any Synadia agent, and show the run.
+    """Send PROMPT, with what is piped in, to DeerFlow or to any Synadia agent, and show the run.
 
-    Piped, it prints the answer alone. Ctrl-C stops the run.
+    Piped, it prints the whole answer alone, or nothing. Ctrl-C stops the run. The PROMPT /stop stops the job
+    of --key or --last.
+
     Exit status: 0 answer, 1 failure, 2 usage, 3 a question is open, 130 Ctrl-C.
     """
     # Not settings here: a host's defaults in the shared config file must not become this caller's choices.
-    fields = {name: value for name in ("mode", "model", "assistant", "conversation") if (value := flags.pop(name))}
-    fields |= {"action": "detach"} if detach else {}
-    if result and fields:
-        raise click.UsageError("--result cannot go with --continue, --detach, --mode, --model or --assistant")
-    if not words and (files or not result):
+    choices = Choices(**{field.name: flags.pop(field.name) for field in fields(Choices)})
+    if choices.key and result not in (None, _NO_HANDLE) and not is_handle(str(result)):
+        words, result = (str(result), *words), _NO_HANDLE  # in `--key K --result yes`, that is the answer
+    job = _named_job(result, choices, last, has_prompt=bool(words))
+    if not words and (files or not (job or last)):
         raise click.UsageError("Give a PROMPT, or - to read it from stdin")
     settings = settings_from(flags)
-    request = Request(_prompt(words) if words else "", result, fields, files, out_dir)
-    view = View(as_json=as_json, may_ask=True, command=_command(flags))
+    prompt = read_prompt(words, takes_stdin=_takes_stdin(" ".join(words))) if words else ""
+    order = Order(prompt, Choices() if job else choices, job, last, files, out_dir)
+    view = View(as_json=as_json, may_ask=True, command=ask_command(flags))
     with _created(record) as file:
         output = Output(view, file)
-        logging.getLogger().addHandler(LogToStatus(output.show))
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        output.show(
-            records.Start(version=records.VERSION, time=now, prompt=request.prompt, files=[f.name for f in files])
-        )
-        lifetime = Lifetime(settings, request, output)
+        time = now().isoformat(timespec="seconds")
+        output.show(records.Start(version=records.VERSION, time=time, prompt=prompt, files=[f.name for f in files]))
         try:
-            end = asyncio.run(lifetime.run())
+            with logging_to(output):
+                end, was_sent = asyncio.run(_run(settings, order, output))
         finally:
             view.screen.close()
         output.show(end)
-    if record and (end.outcome == "refused" or not lifetime.was_sent):  # so that the same command can be given again
+    if record and (end.outcome == "refused" or not was_sent):  # so that the same command can be given again
         record.unlink(missing_ok=True)
     elif output.recording_error:
         raise BridgeError(f"The record {record} is incomplete: {output.recording_error}")
     return EXIT_CODES[end.outcome]
 
 
-def _prompt(words: tuple[str, ...]) -> str:
-    try:
-        data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1) if words == ("-",) else " ".join(words).encode()
-        if len(data) > MAX_PROMPT_BYTES:
-            raise click.UsageError(f"The prompt is larger than {MAX_PROMPT_BYTES >> 20} MiB: send it with --file")
-        prompt = data.decode("utf-8-sig")
-    except UnicodeError:
-        raise click.UsageError("The prompt is not UTF-8 text") from None
-    if not prompt.strip():
-        raise click.UsageError("The prompt is empty")
-    return prompt
+def _named_job(result: str | None, choices: Choices, last: bool, *, has_prompt: bool) -> JobRef | None:
+    handle = None if result == _NO_HANDLE else result
+    if last and (handle or choices.conversation or (choices.key and not has_prompt)):
+        raise click.UsageError("--last cannot go with a HANDLE, --continue or the --key of another job")
+    if last or not (result or (choices.key and not has_prompt)):
+        return None
+    if (handle is None) == (choices.key is None):
+        raise click.UsageError("--result needs a HANDLE or --key, and not both")
+    if set(choices.given()) - {"key"}:
+        flags = "--continue, --detach, --mode, --model, --assistant, --budget or --schema"
+        raise click.UsageError(f"--result, or --key with no PROMPT, cannot go with {flags}")
+    return JobRef(handle, choices.key)
 
 
-def _command(flags: dict[str, Any]) -> str:
-    """This command with the flags that reach the same agent again, but with no password."""
-    given = {name: str(value) for name, value in flags.items() if value}
-    if "nats_url" in given and shown(given["nats_url"]) != given["nats_url"]:
-        given["nats_url"] = "URL"
-    return " ".join([COMMAND, *(f"--{name.replace('_', '-')} {shlex.quote(value)}" for name, value in given.items())])
+def _takes_stdin(text: str) -> bool:
+    """A command such as `/stop HANDLE` has no use for it, and may be in a loop that reads it."""
+    with suppress(BridgeError):
+        return isinstance(read_command(text, signed=True), RunRequest)
+    return text.strip() != "/stop"
+
+
+async def _run(settings: Settings, order: Order, output: Output) -> tuple[records.End, bool]:
+    """How the call ended, and whether anything was sent."""
+    calls: list[Call] = []
+
+    async def make_call() -> Call:
+        output.doing("Finding the agent")
+        calls.append(await order.call(await Peer.find(transport), output))
+        return calls[0]
+
+    async with aclosing(NatsTransport(settings)) as transport:
+        end = await run_call(make_call, output, Interrupts())
+    return end, any(call.stage is not Stage.UNSENT for call in calls)
 
 
 @contextmanager

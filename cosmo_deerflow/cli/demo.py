@@ -8,10 +8,11 @@ from typing import Any
 import click
 from cosmonapse import Dendrite
 from pydantic import SecretStr
-from synadia_ai.agents import Agents
 
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.cli.tour import Tour
+from cosmo_deerflow.client import Client
+from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.errors import BridgeError, LoginFailed, Unreachable
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.host.host import Host
@@ -61,9 +62,9 @@ async def _run(given: Settings) -> bool:
         await Host(process).start(synadia=True, neuron=True)
         orchestrator = Dendrite(synapse=await process.synapse(), namespace=process.namespace, heartbeat_s=0)
         await stack.enter_async_context(orchestrator)
-        agents = Agents(nc=(await process.link()).nc)
-        stack.push_async_callback(agents.close)
-        return await Tour(orchestrator, agents, settings, is_scripted=not is_real).run()
+        on_dendrite = await stack.enter_async_context(Client.on(orchestrator, settings.neuron_id))
+        over_nats = await stack.enter_async_context(Client(NatsTransport(settings)))
+        return await Tour(on_dendrite, over_nats, settings, is_scripted=not is_real).run()
 
 
 async def _run_until_signalled(given: Settings) -> bool:

@@ -211,6 +211,7 @@ class Job(Generic[T]):
         prompt, self._prompt = self._prompt, None
         if prompt is None:
             return None
+        on_event = on_event or self._watcher.on_event
         request = replace(prompt.request, key=await self._follower.wire_key(), stream=on_event is not None)
         reply = await self._follower.send(request, on_event, prompt.files)
         return None if isinstance(reply, Detached) else expect(Answer, reply)

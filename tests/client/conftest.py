@@ -58,3 +58,12 @@ def serve(embed_host, connect, wire):
         return await connect(serve.host, wire)
 
     return serve
+
+
+def flags_of(host):
+    return ["--nats-url", host.nats_url, "--owner", host.owner]
+
+
+@pytest.fixture
+async def ask(gateway, embed_host):
+    return ["ask", *flags_of(await embed_host(gateway))]

@@ -1,18 +1,18 @@
-"""`ask` and `replay` as real processes, on pipes or on a terminal."""
+"""The commands as real processes, on pipes or on a terminal."""
 
 import asyncio
 import json
 import os
 import pty
 import re
-import sys
 import termios
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from tempfile import TemporaryFile
 
+from tests.client.forked import Forked
 from tests.harness.callers import until
 
-COMMAND = (sys.executable, "-m", "cosmo_deerflow")
 # All that we send a terminal ourselves: styles, erasing a line, cursor up, hiding and showing the cursor.
 OWN_SEQUENCES = re.compile(r"\x1b\[(?:[\d;]*m|2K|1A|\?25[lh])")
 CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e]")
@@ -38,15 +38,22 @@ class Ran:
 
 
 async def piped(*args, stdin=b"", **options):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-    process = await asyncio.create_subprocess_exec(*COMMAND, *map(str, args), **pipes, **options)
-    try:
-        out, err = await process.communicate(stdin)
-    finally:
-        with suppress(ProcessLookupError):
+    """`stdin` is its bytes, or a descriptor."""
+    with TemporaryFile() as given, TemporaryFile() as out, TemporaryFile() as err:
+        if isinstance(stdin, bytes):
+            os.pwrite(given.fileno(), stdin, 0)
+        process = Forked(
+            args, [given.fileno() if isinstance(stdin, bytes) else stdin, out.fileno(), err.fileno()], **options
+        )
+        try:
+            code = await process.wait()
+        finally:
             process.kill()
-    assert b"Traceback" not in err, err.decode()
-    return Ran(process.returncode, out, err.decode())
+        out.seek(0)
+        err.seek(0)
+        ran = Ran(code, out.read(), err.read().decode())
+    assert "Traceback" not in ran.err, ran.err
+    return ran
 
 
 class Terminal:
@@ -95,7 +102,10 @@ class Terminal:
         os.write(self._descriptor, keys.encode())
 
     async def ended(self):
-        await self._closed.wait()
+        try:
+            await asyncio.wait_for(self._closed.wait(), 30)
+        except TimeoutError:
+            raise AssertionError(f"still running:\n{self.screen}") from None
         assert "Traceback" not in self.text, self.screen
         return await self.process.wait()
 
@@ -115,23 +125,14 @@ async def on_terminal(*args, stdout=None, cwd=None, env=os.environ):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (30, 100))
     terminal = Terminal(ours)
-    login = "import fcntl, runpy, termios; fcntl.ioctl(0, termios.TIOCSCTTY); runpy.run_module('cosmo_deerflow')"
-    terminal.process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", login, *map(str, args)),
-        stdin=theirs,
-        stdout=stdout or theirs,
-        stderr=theirs,
-        start_new_session=True,
-        cwd=cwd,
-        env=env | {"TERM": "xterm-256color", "COLUMNS": "100", "LINES": "30"},
-    )
+    env = env | {"TERM": "xterm-256color", "COLUMNS": "100", "LINES": "30", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    terminal.process = Forked(args, [theirs, stdout.fileno() if stdout else theirs, theirs], cwd, env)
     os.close(theirs)
     asyncio.get_running_loop().add_reader(ours, terminal.read)
     try:
         yield terminal
     finally:
-        with suppress(ProcessLookupError):
-            terminal.process.kill()
+        terminal.process.kill()
         await terminal.process.wait()
         asyncio.get_running_loop().remove_reader(ours)
         os.close(ours)

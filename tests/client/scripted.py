@@ -19,8 +19,11 @@ def run(handle="h1"):
     return status("run", handle=handle, conversation="c1")
 
 
-def summary(text):
-    return status("summary", sha256=hashlib.sha256(text.encode()).hexdigest())
+def summary(text, *artifacts, attached=()):
+    ids = {"handle": "h1", "conversation": "c1", "thread_id": "t1", "run_id": "r1"}
+    meta = ids | {"artifacts": artifacts}
+    sha256 = hashlib.sha256(text.encode()).hexdigest()
+    return status("summary", sha256=sha256, answer=[[0, len(text)]], meta=meta, attached=attached)
 
 
 def attachment(name, data):
@@ -35,22 +38,22 @@ async def send(stream, *chunks):
 @dataclass
 class Scripted:
     flags: list
-    envelopes: list = field(default_factory=list)
+    inputs: list = field(default_factory=list)
 
     @property
-    def prompts(self):
-        return [envelope.prompt for envelope in self.envelopes]
+    def actions(self):
+        return [input.get("action", "run") for input in self.inputs]
 
 
 @asynccontextmanager
 async def scripted(url, script, *, is_deerflow=True, agent="df", **options):
-    """`script(prompt, stream)` serves each prompt."""
+    """`script(input, stream)` serves each request."""
     owner = f"t{secrets.token_hex(4)}"
     seen = Scripted(["--nats-url", url, "--agent", agent, "--owner", owner])
 
     async def serve(envelope, stream):
-        seen.envelopes.append(envelope)
-        await script(envelope.prompt, stream)
+        seen.inputs.append(envelope.extras["cosmo_input"] if is_deerflow else {"prompt": envelope.prompt})
+        await script(seen.inputs[-1], stream)
 
     nc = await nats.connect(url)
     service = AgentService(
@@ -58,7 +61,7 @@ async def scripted(url, script, *, is_deerflow=True, agent="df", **options):
         owner=owner,
         session_name="default",
         nc=nc,
-        extra_metadata={"commands": "cosmo-deerflow"} if is_deerflow else {},
+        extra_metadata={"commands": "cosmo-deerflow", "input": "cosmo_input"} if is_deerflow else {},
         max_concurrent_prompts=8,
         **options,
     )

@@ -8,7 +8,7 @@ import nats
 import nkeys
 import pytest
 from synadia_ai.agent_service import RequestRejectedError
-from synadia_ai.agents import QueryTimeout, StatusChunk
+from synadia_ai.agents import StatusChunk
 
 from tests.client.running import CONTROLS, HOSTILE, on_terminal, piped
 from tests.client.scripted import attachment, run, scripted, send, status, summary
@@ -22,74 +22,72 @@ def url(shared_nats):
 
 
 async def test_a_hash_mismatch_fetches_the_result_again_and_saves_each_file_once(url, tmp_path):
-    async def script(prompt, stream):
-        text = "one two" if prompt == "/result h1" else "one"
-        await send(stream, run(), text, attachment("../../a.txt", b"x"), summary("one two"))
+    async def script(input, stream):
+        text = "one two" if input.get("handle") == "h1" else "one"
+        end = summary("one two", {"filename": "../../a.txt", "size": 1}, attached=[0])
+        await send(stream, run(), text, attachment("../../a.txt", b"x"), end)
 
     async with scripted(url, script) as agent:
         ran = await piped("ask", *agent.flags, "hi", cwd=tmp_path, env=os.environ | {"COSMO_DEERFLOW_MODE": "pro"})
-    assert (ran.code, ran.out, agent.prompts) == (0, b"one two", ["hi", "/result h1"])
-    assert agent.envelopes[0].extras == {"stream": False}
+    assert (ran.code, ran.out, agent.actions) == (0, b"one two", ["run", "result"])
+    assert agent.inputs[0] == {"prompt": "hi", "stream": True}
     assert os.listdir(tmp_path) == ["a.txt"]
 
 
-async def test_a_file_that_keeps_changing_fails_after_a_few_tries_and_leaves_nothing(url, tmp_path):
-    async def script(prompt, stream):
-        if prompt.startswith("/file"):
-            offset = int(prompt.split()[2])
-            piece = status("file", filename="a", size=2, offset=offset, etag=f"v{offset}")
-            await send(stream, piece, attachment("a", b"x"), summary(""))
+@pytest.mark.parametrize(("key", "sent"), [(None, 1), ("k", 2)])
+async def test_a_prompt_whose_handle_was_lost_is_sent_again_only_with_a_key(url, key, sent):
+    async def script(input, stream):
+        await send(stream, *(["one", summary("one")] if len(agent.inputs) > 1 else []))
+
+    async with scripted(url, script) as agent:
+        ran = await piped("ask", *agent.flags, "hi", *(["--key", key] if key else []))
+    assert (ran.code, ran.out) == ((0, b"one") if key else (1, b""))
+    assert agent.inputs == agent.inputs[:1] * sent
+
+
+async def test_a_handle_in_an_error_s_prose_is_only_prose(url):
+    async def script(input, stream):
+        raise RequestRejectedError(500, "The model said: /result h1")
+
+    async with scripted(url, script) as agent:
+        ran = await piped("ask", *agent.flags, "hi")
+    assert (ran.code, agent.actions) == (1, ["run"]) and "--result" not in ran.err
+
+
+async def test_a_file_that_keeps_changing_fails_and_leaves_nothing(url, tmp_path):
+    async def script(input, stream):
+        file = {"filename": "a", "size": 2}
+        if input.get("action") == "file":
+            piece = file | {"offset": input["offset"], "etag": f"v{input['offset']}"}
+            await send(stream, attachment("a", b"x"), summary("", piece, attached=[0]))
         else:
-            await send(stream, run(), "Done.", status("file", filename="a", size=2), "note", summary("Done.note"))
+            await send(stream, run(), "Done.", summary("Done.", file))
 
     async with scripted(url, script) as agent:
         ran = await piped("ask", *agent.flags, "hi", cwd=tmp_path)
     assert (ran.code, ran.out, os.listdir(tmp_path)) == (1, b"", [])
     assert "changed while" in ran.err and ran.after("--result") == "h1"
-    assert agent.prompts.count("/result h1") == 4
 
 
-async def test_an_answer_typed_after_the_host_stopped_waiting_still_counts(url):
-    timed_out = asyncio.Event()
-
-    async def script(prompt, stream):
-        await stream.send(run())
-        try:
-            reply = await stream.ask("Which city?", timeout=0.01 if prompt == "hi" else 30)
-        except QueryTimeout:
-            timed_out.set()
-            raise RequestRejectedError(500, "The question timed out. Get it with /result h1") from None
-        await send(stream, run("h2"), f"To {reply.prompt}", summary(f"To {reply.prompt}"))
-
-    async with scripted(url, script) as agent, on_terminal("ask", *agent.flags, "hi") as terminal:
-        await timed_out.wait()
-        await terminal.answer("> ", "Oslo")
-        assert await terminal.ended() == 0
-    assert terminal.screen.count("Which city?") == 1 and "To Oslo" in terminal.screen
-
-
-async def test_ctrl_c_before_the_handle_is_known_waits_for_it_and_admits_a_failed_stop(url):
+async def test_ctrl_c_before_the_handle_is_known_stops_a_run_that_crosses_it_and_admits_a_failed_stop(url):
     may_start, is_over = asyncio.Event(), asyncio.Event()
 
-    async def script(prompt, stream):
-        if prompt.startswith("/stop"):
+    async def script(input, stream):
+        if input.get("action") == "stop":
             is_over.set()
             raise RequestRejectedError(500, "DeerFlow refused to cancel")
-        await stream.send(run())
-        await stream.ask("Which city?", timeout=30)
         await stream.send(StatusChunk(status="queued"))
         await may_start.wait()
         await stream.send(run("h2"))
         await is_over.wait()
 
     async with scripted(url, script) as agent, on_terminal("ask", *agent.flags, "hi") as terminal:
-        await terminal.answer("> ", "Oslo")
         await terminal.shows("Queued")
         terminal.type("\x03")
-        await terminal.shows("as soon as it starts")
+        await terminal.shows("Stopping the run")
         may_start.set()
         assert await terminal.ended() == 130
-    assert agent.prompts == ["hi", "/stop h2"]
+    assert agent.inputs[1:] == [{"action": "stop", "handle": "h2"}]
     assert "was not stopped, and may go on: DeerFlow refused to cancel" in terminal.screen
 
 
@@ -97,7 +95,7 @@ async def test_a_second_ctrl_c_leaves_without_claiming_a_stop(url):
     is_over = asyncio.Event()
 
     async with scripted(url, lambda *_: is_over.wait()) as agent, on_terminal("ask", *agent.flags, "hi") as terminal:
-        await until(lambda: agent.prompts)
+        await until(lambda: agent.inputs)
         terminal.type("\x03")
         await terminal.shows("Ctrl-C again")
         terminal.type("\x03")
@@ -107,7 +105,7 @@ async def test_a_second_ctrl_c_leaves_without_claiming_a_stop(url):
 
 
 async def test_another_agent_s_text_reaches_a_pipe_whole_and_its_question_the_terminal(url, tmp_path):
-    async def script(prompt, stream):
+    async def script(input, stream):
         await send(stream, f"Look.{HOSTILE}", status("tool_use", id="1", name="grep", input={}), "\n\nFound ")
         await send(stream, StatusChunk(status="plan: think hard"), (await stream.ask("Go on?", timeout=30)).prompt)
 
@@ -125,7 +123,7 @@ async def test_another_agent_s_text_reaches_a_pipe_whole_and_its_question_the_te
 async def test_nothing_that_an_agent_sends_drives_the_terminal(url, tmp_path):
     field = {"name": HOSTILE, "label": HOSTILE, "type": "select", "options": [HOSTILE]}
 
-    async def script(prompt, stream):
+    async def script(input, stream):
         await send(
             stream,
             run(HOSTILE),
@@ -142,7 +140,10 @@ async def test_nothing_that_an_agent_sends_drives_the_terminal(url, tmp_path):
         await stream.ask(HOSTILE, timeout=30)
         raise RequestRejectedError(500, HOSTILE)
 
-    async with scripted(url, script) as agent, on_terminal("ask", *agent.flags, "hi", cwd=tmp_path) as terminal:
+    async with (
+        scripted(url, script, is_deerflow=False) as agent,
+        on_terminal("ask", *agent.flags, "hi", cwd=tmp_path) as terminal,
+    ):
         as_json = asyncio.create_task(piped("ask", *agent.flags, "hi", "--json", cwd=tmp_path))
         await terminal.answer("optional", "1")
         assert await terminal.ended() == 1
@@ -155,7 +156,7 @@ async def test_a_file_that_cannot_travel_is_refused_with_the_limit_and_the_way_r
     (tmp_path / "big").write_bytes(bytes(800_000))
     async with scripted(url, None) as agent:
         ran = await piped("ask", *agent.flags, "hi", "--file", "big", "--record", "run.jsonl", cwd=tmp_path)
-    assert (ran.code, agent.prompts, ran.err.count("\n"), os.listdir(tmp_path)) == (2, [], 1, ["big"])
+    assert (ran.code, agent.inputs, ran.err.count("\n"), os.listdir(tmp_path)) == (2, [], 1, ["big"])
     assert "max_payload 1MB" in ran.err and "object_store" in ran.err
 
 
@@ -173,7 +174,7 @@ async def test_an_agent_that_wants_signatures_gets_the_key_of_the_selected_conte
     seed = nkeys.encode_seed(os.urandom(32), nkeys.PREFIX_BYTE_USER)
     user = nkeys.from_seed(bytearray(seed)).public_key.decode()
 
-    async def script(prompt, stream):
+    async def script(input, stream):
         await stream.send(stream.sender.id.user)
 
     async def user_info(request):  # newer servers answer this themselves

@@ -1,8 +1,6 @@
 """What is decided without a server: arguments, chunks as records, Markdown."""
 
 import io
-import itertools
-import json
 
 import click
 import pytest
@@ -10,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from cosmo_deerflow import events
 from cosmo_deerflow.cli.ask import ask
-from cosmo_deerflow.cli.terminal.connection import nats_options
-from cosmo_deerflow.cli.terminal.hearing import ChunkReader
 from cosmo_deerflow.cli.terminal.markdown import MarkdownStream
-from cosmo_deerflow.errors import PartLost
+from cosmo_deerflow.cli.terminal.prompts import read_schema
+from cosmo_deerflow.cli.terminal.recorder import Recorder
+from cosmo_deerflow.client.nats import nats_options
 from cosmo_deerflow.settings.common import NatsSettings
 from tests.client.running import CONTROLS
 from tests.harness.processes import free_port
@@ -56,11 +55,18 @@ y = 2
         (["hi", "--record", "taken"], "exists already"),
         (["hi", "--record", "absent/run.jsonl"], "cannot be written"),
         (["--result", "h1", "--detach"], "cannot go with"),
+        (["--result"], "needs a HANDLE or --key"),
+        (["--last", "--continue", "c1"], "cannot go with"),
+        (["hi", "--key", " "], "empty"),
+        (["hi", "--budget", "0"], "range"),
+        (["hi", "--schema", "{no"], "not JSON"),
+        (["hi", "--schema", "absent"], "cannot be read"),
         (["--result", "h1", "--file", "taken"], "Give a PROMPT"),
     ],
 )
 def test_a_bad_argument_is_a_usage_error(args, problem, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", None)
     (tmp_path / "taken").write_text("mine")
     with pytest.raises(click.UsageError) as caught:
         ask.main([*args, "--nats-url", f"nats://127.0.0.1:{free_port()}"], standalone_mode=False)
@@ -75,36 +81,33 @@ def test_the_local_server_is_assumed_only_while_no_context_is_selected(tmp_path,
     assert nats_options(NatsSettings()).nats_url is None
 
 
-def heard(*chunks, is_deerflow=True):
-    hearing = ChunkReader(is_deerflow=is_deerflow, message_numbers=itertools.count())
-    for chunk in chunks:
-        if isinstance(chunk, str):
-            hearing.text(chunk)
-        else:
-            hearing.status(f"{chunk[0]}:{json.dumps(chunk[1])}")
-    return hearing
+def recorded(*heard):
+    recorder = Recorder()
+    return [record for event in heard if (record := recorder.record(event))]
 
 
-def test_the_answer_is_the_last_message_that_was_not_abandoned():
-    chunks = ["Looking.", ("tool_use", {"id": "1", "name": "ls"}), "\n\nLost", ("retry", {}), "\n\nOne.", "\n\nTwo."]
-    assert heard(*chunks).answer == "One.\n\nTwo."
-    assert heard(*chunks, is_deerflow=False).answer == "Looking.\n\nOne.\n\nTwo."
+def test_a_message_ends_at_a_tool_or_a_retry_and_not_at_a_blank_line_of_its_own():
+    tool, texts = events.ToolCall("1", "ls", {}), map(events.Text, ["Looking.", "\n\nLost", "\n\nOne.", "\n\nTwo."])
+    run = recorded(next(texts), tool, next(texts), events.Retry(), *texts)
+    assert [(record.message, record.text) for record in run if record.type == "text"] == [
+        (0, "Looking."),
+        (1, "Lost"),
+        (2, "One."),
+        (2, "\n\nTwo."),
+    ]
 
 
-def test_our_host_s_answer_without_a_summary_is_not_whole():
-    heard("text", is_deerflow=False).finish()
-    with pytest.raises(PartLost):
-        heard("text").finish()
+def test_a_plan_of_another_shape_is_kept_as_text():
+    [record] = recorded(events.Plan([{"step": "think"}]))
+    assert record.type == "status" and "think" in record.status
 
 
-def test_the_usage_shown_includes_subagents():
-    counts = {"usage": {"total_tokens": 1}, "total_usage": {"total_tokens": 5}}
-    assert heard(("summary", {"sha256": "", **counts})).usage.total_tokens == 5
-
-
-@pytest.mark.parametrize("status", ['tool_use:{"truncated":true}', "plan:[1]", "run", 'end:{"outcome":"answer"}'])
-def test_a_status_of_another_shape_is_kept_as_text(status):
-    assert [record.status for record in heard().status(status)] == [status]
+@pytest.mark.parametrize(
+    "data", [b'{"type": "object"}', b'\xef\xbb\xbf{\r\n"type": "object"\r\n}\r\n\r\n'], ids=["clean", "Windows"]
+)
+def test_a_schema_is_json_or_a_file(data, tmp_path):
+    (tmp_path / "s.json").write_bytes(data)
+    assert read_schema(str(tmp_path / "s.json")) == read_schema(' {"type": "object"}') == {"type": "object"}
 
 
 def rendered(parts):
@@ -137,6 +140,11 @@ def test_what_is_redrawn_does_not_grow_with_the_answer(piece):
         stream.add(piece)
         stream.take_finished()
     assert 0 < len(stream.preview()) < 100
+
+
+def test_a_citation_shows_as_one_number_however_it_is_cut_and_however_often_it_comes():
+    text = "A [citation:*NATS*](http://a/é) [citation:B](http://b), [citation:N](http://a/é) `[citation:C](http://c)`"
+    assert rendered(text) == rendered([text]) == ["A [1] [2], [1] [citation:C](http://c)"]
 
 
 def test_addresses_in_tables_and_images_are_shown_whole():

@@ -88,6 +88,7 @@ async def test_replay_shows_the_run_on_a_terminal():
         assert await terminal.ended() == 0
     assert [row for row in terminal.screen.split("\n") if row] == [
         "> Plan a trip",
+        "Handle: h1_first",
         "One question.",
         "? Trip details?",
         "- city: City (required)",

@@ -1,19 +1,20 @@
 import ast
 import asyncio
 import re
+import secrets
 import sys
 
 import cosmo_deerflow
 import cosmo_deerflow.testing
-from tests.harness.callers import unwrapped, words
-from tests.harness.processes import ROOT
+from tests.harness.callers import until, unwrapped, words
+from tests.harness.processes import ROOT, Child
 from tests.project.programs import printed, run
 
 EXAMPLES = ROOT / "examples"
 
 
-def example(name, env=None, input=""):
-    result = run(sys.executable, EXAMPLES / f"{name}.py", env=env, input=input)
+def example(name, env=None, input="", args=()):
+    result = run(sys.executable, EXAMPLES / f"{name}.py", *args, env=env, input=input)
     shown = printed(result)
     assert result.stderr == ""
     return unwrapped(shown)
@@ -52,9 +53,19 @@ async def test_without_a_yes_no_run_starts(standin):
     assert shown.endswith("Not approved, so nothing was run.\n") and standin.runs == []
 
 
-def test_ten_detached_studies_are_collected_by_another_host(gateway):
-    shown = example("detached_studies", gateway.env)
-    assert len(set(re.findall(r"(\w+): Report ready.\n  report.md, 1033 bytes: # Report\n", shown))) == 10
+def reports(shown):
+    return set(re.findall(r"/(\w+): Report ready.\n  report.md, 1033 bytes: # Report\n", shown))
+
+
+def test_ten_detached_studies_are_collected(gateway):
+    assert len(reports(example("detached_studies", gateway.env, args=[secrets.token_hex(4)]))) == 10
+
+
+async def test_detached_studies_that_are_killed_and_run_again_are_paid_for_once(standin):
+    env = {"DEERFLOW_URL": standin.url}
+    with Child(sys.executable, EXAMPLES / "detached_studies.py", env=env):
+        await until(lambda: len(standin.runs) >= 3)
+    assert len(reports(await asyncio.to_thread(example, "detached_studies", env))) == len(standin.runs) == 10
 
 
 async def test_the_standalone_host_serves_a_deerflow_whose_memory_is_on(standin):

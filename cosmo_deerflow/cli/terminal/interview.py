@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import replace
-from typing import Any
 
-from rich.console import Console
+from pydantic import JsonValue
 from rich.text import Text
 
 from cosmo_deerflow.cli.terminal.escape import escape_line
-from cosmo_deerflow.cli.terminal.keyboard import typed_line
+from cosmo_deerflow.cli.terminal.keyboard import Keyboard
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.questions import FormField, Question
@@ -22,20 +21,20 @@ _WANTED = {
 }
 
 
-async def interview(question: Question, console: Console) -> str | None:
+async def interview(question: Question, keyboard: Keyboard) -> str | None:
     """The reply as the host reads it, or None after Ctrl-D."""
     try:
         if not question.fields:
-            while not (typed := await _line(console, Text("> ", "bold cyan"))):
+            while not (typed := await keyboard.line(Text("> ", "bold cyan"))):
                 pass
             return typed
-        values = {field.name: await _value(field, console) for field in question.fields}
+        values = {field.name: await _value(field, keyboard) for field in question.fields}
         return json.dumps({name: value for name, value in values.items() if value is not None}, ensure_ascii=False)
     except EOFError:
         return None
 
 
-async def _value(field: FormField, console: Console) -> Any:
+async def _value(field: FormField, keyboard: Keyboard) -> JsonValue:
     wanted = _WANTED.get(field.type)
     choices = "  ".join(f"{number}. {option}" for number, option in enumerate(field.options, 1))
     notes = "; ".join(
@@ -46,22 +45,10 @@ async def _value(field: FormField, console: Console) -> Any:
     )
     # A form of this field alone is read by the same rules as the whole.
     alone = Question("", fields=(replace(field, name="value"),))
-    while (typed := await _line(console, prompt)) or field.required:
+    while (typed := await keyboard.line(prompt)) or field.required:
         try:
-            return questions.read_answer(alone, f"value: {typed}")["value"]
+            values: JsonValue = questions.read_answer(alone, f"value: {typed}")
+            return values["value"] if isinstance(values, dict) else values
         except BadInput:
-            console.print(Text(f"This takes {wanted}." if typed else "This one is required.", "yellow"))
+            keyboard.console.print(Text(f"This takes {wanted}." if typed else "This one is required.", "yellow"))
     return None
-
-
-async def _line(console: Console, prompt: Text) -> str:
-    console.print(prompt, end="", soft_wrap=True)
-    typed = ""
-    try:
-        typed = await typed_line()
-    finally:
-        if not typed.endswith("\n"):
-            console.print()
-    if not typed:
-        raise EOFError
-    return typed.strip()

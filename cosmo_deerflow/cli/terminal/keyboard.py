@@ -3,6 +3,17 @@
 import asyncio
 import os
 import sys
+import termios
+from contextlib import suppress
+
+from rich.console import Console
+from rich.text import Text
+
+
+def discard_typed() -> None:
+    """Call just before a question is shown: what was typed until then is no answer to it."""
+    with suppress(termios.error):  # the terminal is gone
+        termios.tcflush(sys.stdin.fileno(), termios.TCIFLUSH)
 
 
 async def typed_line() -> str:
@@ -17,3 +28,26 @@ async def typed_line() -> str:
     finally:
         loop.remove_reader(descriptor)
     return os.read(descriptor, 1 << 16).decode(errors="replace")  # a terminal gives one line at a time
+
+
+class Keyboard:
+    """The person who answers questions, a line at a time."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+
+    def discard_typed(self) -> None:
+        discard_typed()
+
+    async def line(self, prompt: Text) -> str:
+        """Raises EOFError at Ctrl-D."""
+        self.console.print(prompt, end="", soft_wrap=True)
+        typed = ""
+        try:
+            typed = await typed_line()
+        finally:
+            if not typed.endswith("\n"):
+                self.console.print()
+        if not typed:
+            raise EOFError
+        return typed.strip()

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from cosmo_deerflow.cli.terminal import records
 from cosmo_deerflow.cli.terminal.escape import escape_controls, escape_line
+from cosmo_deerflow.cli.terminal.markdown import References
 from cosmo_deerflow.errors import one_line
 from cosmo_deerflow.model import questions
 
@@ -68,11 +69,31 @@ def said(text: str) -> Text:
     return Text.assemble(("> ", "bold cyan"), escape_controls(text))
 
 
-def ending(end: records.End, command: str) -> list[Text]:
-    """What the run cost, and what to type next. `command` is `ask` with the flags that reach this agent."""
+def references(cited: References, sources: list[records.Source]) -> list[Text]:
+    """All that the text cited, by the numbers that it showed, and then the other sources."""
+    unseen = {cited.number(source.url, source.title) for source in sources if not source.seen}
+    rows = [
+        Text.assemble(
+            (f"[{number}] ", "cyan"),
+            escape_line(f"{title} {url}"),
+            ("  unseen: no tool returned this address" if number in unseen else "", "yellow"),
+        )
+        for number, (url, title) in enumerate(cited.titles.items(), 1)
+    ]
+    return [Text("References", "bold"), *rows] if rows else []
+
+
+def ending(end: records.End, command: str | None) -> list[Text]:
+    """What the run cost, and what to type next. `command` is `ask` with the flags that reach this agent.
+
+    Without it, the next thing is typed in `chat`.
+    """
 
     def step(label: str, flag: str, key: str | None, *rest: str) -> list[Text]:
-        line = " ".join([command, flag, shlex.quote(key or ""), *rest])
+        if command is None and rest:
+            return []
+        words = [command, flag] if command else [flag.replace("--", "/")]
+        line = " ".join([*words, shlex.quote(key or ""), *rest])
         return [Text.assemble((f"{label}: ", "dim"), escape_line(line))] if key else []
 
     match end.outcome:
@@ -90,4 +111,6 @@ def ending(end: records.End, command: str) -> list[Text]:
             return [note("This agent keeps no open question. To answer it, ask again with a terminal as stdin.")]
         case _:
             cause = [note(end.reason or "", "yellow")] if end.outcome == "interrupted" else []
+            if end.code in ("INCOMPLETE", "BAD_OUTPUT"):
+                return step("Continue", "--continue", end.conversation, "PROMPT")
             return [*cause, *step("Get its result", "--result", end.handle if end.resumable else None)]

@@ -5,15 +5,17 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import click
 from rich.console import Console
 
 from cosmo_deerflow.cli.terminal import lines, records
-from cosmo_deerflow.cli.terminal.escape import escape_line
+from cosmo_deerflow.cli.terminal.escape import escape_controls, escape_line
 from cosmo_deerflow.cli.terminal.jsonl import record_line
+from cosmo_deerflow.cli.terminal.keyboard import Keyboard
 from cosmo_deerflow.cli.terminal.records import Record
 from cosmo_deerflow.cli.terminal.screen import Screen
 
@@ -31,7 +33,7 @@ def write_stdout(data: bytes) -> None:
         raise click.ClickException(f"stdout cannot be written: {error.strerror}") from None
 
 
-def _console(file: IO[str]) -> Console:
+def plain_console(file: IO[str]) -> Console:
     # FORCE_COLOR must not turn a pipe into a terminal.
     return Console(file=file, force_terminal=file.isatty(), markup=False, emoji=False, highlight=False)
 
@@ -39,11 +41,11 @@ def _console(file: IO[str]) -> Console:
 class View:
     """On a terminal, stdout shows the run. Else it gets the answer alone, or the records, and stderr the rest."""
 
-    def __init__(self, *, as_json: bool = False, may_ask: bool = False, command: str = COMMAND) -> None:
+    def __init__(self, *, as_json: bool = False, may_ask: bool = False, command: str | None = COMMAND) -> None:
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
         self.shows_text = sys.stdout.isatty() and not as_json
-        self.console = _console(sys.stdout if self.shows_text else sys.stderr)
+        self.console = plain_console(sys.stdout if self.shows_text else sys.stderr)
         self.is_interactive = may_ask and os.isatty(0) and self.console.is_terminal
         self.as_json = as_json
         is_live = self.console.is_terminal and not self.console.is_dumb_terminal and not as_json
@@ -64,8 +66,11 @@ class View:
 
     def _end(self, end: records.End) -> None:
         self.screen.close()
+        if end.partial and not (self.shows_text or self.as_json):  # on stdout it would pass for the answer
+            self.console.print(lines.note("The text so far, which is not the whole answer:", "yellow"))
+            self.console.print(escape_controls(end.partial), soft_wrap=True)
         if end.outcome in ("refused", "failed"):
-            _console(sys.stderr).print(lines.note(f"error: {end.reason}", "red"), soft_wrap=True)
+            plain_console(sys.stderr).print(lines.note(f"error: {end.reason}", "red"), soft_wrap=True)
         elif not (self.shows_text or self.as_json):
             # Held back until now, so that a pipe never gets half an answer.
             text = f"{escape_line(end.handle or '')}\n" if end.outcome == "detached" else end.answer or ""
@@ -78,10 +83,8 @@ class View:
 class Output:
     """A live run's records, numbered and timed, to a View and to `file`."""
 
-    def __init__(self, view: View, file: IO[bytes] | None) -> None:
-        self.console = view.console
-        self.is_interactive = view.is_interactive
-        self.streams = view.shows_text or view.as_json
+    def __init__(self, view: View, file: IO[bytes] | None = None, keyboard: Keyboard | None = None) -> None:
+        self.keyboard = keyboard or (Keyboard(view.console) if view.is_interactive else None)
         self.recording_error: str | None = None
         self._view = view
         self._file = file
@@ -102,6 +105,9 @@ class Output:
     def doing(self, activity: str) -> None:
         self._view.screen.doing = activity
 
+    def count(self, tokens: int) -> None:
+        self._view.screen.tokens = tokens
+
     async def animate(self) -> None:
         while True:
             began = time.monotonic()
@@ -110,7 +116,7 @@ class Output:
             await asyncio.sleep(max(FRAME_S, 3 * (time.monotonic() - began)))
 
 
-class LogToStatus(logging.Handler):
+class _LogToStatus(logging.Handler):
     """Our own warnings, such as a lost connection. Libraries log an agent's errors raw, so theirs are dropped."""
 
     def __init__(self, show: Callable[[Record], None]) -> None:
@@ -120,3 +126,12 @@ class LogToStatus(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._show(records.Status(status=record.getMessage()))
+
+
+@contextmanager
+def logging_to(output: Output) -> Iterator[None]:
+    logging.getLogger().addHandler(handler := _LogToStatus(output.show))
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)

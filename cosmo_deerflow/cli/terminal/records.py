@@ -22,6 +22,8 @@ class _Record(_Strict):
 
 
 class Start(_Record):
+    """The prompt, and the format's version."""
+
     type: Literal["start"] = "start"
     version: int
     time: str
@@ -30,16 +32,22 @@ class Start(_Record):
 
 
 class Queued(_Record):
+    """The prompt waits for its turn."""
+
     type: Literal["queued"] = "queued"
 
 
 class Run(_Record):
+    """A run of the job exists."""
+
     type: Literal["run"] = "run"
     handle: Name
     conversation: Name
 
 
 class Text(_Record):
+    """The next piece of a numbered message."""
+
     type: Literal["text"] = "text"
     message: Count
     text: str
@@ -59,6 +67,8 @@ class Refetch(_Record):
 
 
 class ToolUse(_Record):
+    """The agent calls a tool."""
+
     type: Literal["tool_use"] = "tool_use"
     id: Name
     name: Name
@@ -66,6 +76,8 @@ class ToolUse(_Record):
 
 
 class ToolResult(_Record):
+    """A tool call has ended."""
+
     type: Literal["tool_result"] = "tool_result"
     tool_use_id: Name
     is_error: bool = False
@@ -73,16 +85,22 @@ class ToolResult(_Record):
 
 
 class Step(_Strict):
+    """One step of a plan."""
+
     content: str
     status: str = "pending"
 
 
 class Plan(_Record):
+    """The whole plan as it now stands."""
+
     type: Literal["plan"] = "plan"
     steps: list[Step]
 
 
 class Subagent(_Record):
+    """A subagent has started or ended."""
+
     type: Literal["subagent"] = "subagent"
     id: str
     state: str
@@ -90,11 +108,15 @@ class Subagent(_Record):
 
 
 class Status(_Record):
+    """A status in free text, of the agent or of the command itself."""
+
     type: Literal["status"] = "status"
     status: str
 
 
 class FormField(_Strict):
+    """One field of a question that is a form."""
+
     name: str
     label: str
     type: questions.FieldType = "text"
@@ -103,6 +125,8 @@ class FormField(_Strict):
 
 
 class Question(_Record):
+    """The agent asks."""
+
     type: Literal["question"] = "question"
     question: str
     context: str = ""
@@ -129,11 +153,15 @@ class Question(_Record):
 
 
 class Reply(_Record):
+    """The answer to the latest question, as it was typed."""
+
     type: Literal["reply"] = "reply"
     text: str
 
 
 class File(_Record):
+    """A returned file was saved."""
+
     type: Literal["file"] = "file"
     filename: str
     size: Count
@@ -141,15 +169,31 @@ class File(_Record):
 
 
 class Usage(_Strict):
+    """The tokens of the whole job."""
+
     input_tokens: Count = 0
     output_tokens: Count = 0
     total_tokens: Count = 0
+
+
+class Source(_Strict):
+    """A citation of the answer. `seen` says that a tool returned or fetched its URL."""
+
+    title: str
+    url: str
+    seen: bool
+
+
+def _is_none(value: object) -> bool:
+    return value is None
 
 
 Outcome = Literal["answer", "detached", "question", "refused", "failed", "interrupted"]
 
 
 class End(_Record):
+    """How the call ended."""
+
     type: Literal["end"] = "end"
     outcome: Outcome
     answer: str | None = None
@@ -158,6 +202,9 @@ class End(_Record):
     handle: str | None = None
     conversation: str | None = None
     resumable: bool = False  # `--result` has more to give
+    code: str | None = Field(default=None, exclude_if=_is_none)
+    partial: str | None = Field(default=None, exclude_if=_is_none)  # what a failed job wrote, which is no answer
+    sources: list[Source] | None = Field(default=None, exclude_if=_is_none)
 
 
 Progress = Queued | Run | Text | Retry | Refetch | ToolUse | ToolResult | Plan | Subagent | Status

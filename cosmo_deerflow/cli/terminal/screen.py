@@ -16,10 +16,15 @@ _SHOWN_OTHERWISE = ("write_todos", "ask_clarification", "task")
 
 
 class Screen:
-    """Without `is_live`, as for a log, each thing is printed when it begins and nothing is redrawn."""
+    """Records as a person sees them.
 
-    def __init__(self, console: Console, *, is_live: bool, is_interactive: bool, command: str) -> None:
+    Without `is_live`, as for a log, each thing is printed when it begins and nothing is redrawn.
+    """
+
+    def __init__(self, console: Console, *, is_live: bool, is_interactive: bool, command: str | None) -> None:
         self.doing = ""
+        self.tokens = 0
+        self._has_handle = False
         self._console = console
         self._is_live = is_live
         self._is_interactive = is_interactive
@@ -45,6 +50,9 @@ class Screen:
                     self._print("step", lines.note("Queued."))
             case records.Run():
                 self.doing = ""
+                if not self._has_handle:  # any of a job's handles leads to it
+                    self._print("handle", lines.note(f"Handle: {record.handle}"))
+                self._has_handle = True
             case records.Text():
                 if record.message != self._message:
                     self._flush_text()
@@ -73,6 +81,7 @@ class Screen:
                     self._print("question", lines.said(record.text), wrap=True)
             case records.End():
                 self.close()
+                self._print("sources", *lines.references(self._text.references, record.sources or []))
                 self._print("end", *lines.ending(record, self._command))
             case _:
                 assert_never(record)
@@ -92,9 +101,8 @@ class Screen:
         room = max(self._console.height - 4, 2)
         rows = rows[-(room // 2) :]
         preview = self._text.preview()[-(room - len(rows)) :]
-        self._spinner.text = Text.assemble(
-            lines.note(self.doing or "Working", ""), (f"  {lines.clock(elapsed_s)}", "dim")
-        )
+        cost = f"  {lines.clock(elapsed_s)}" + (f", {self.tokens:,} tokens" if self.tokens else "")
+        self._spinner.text = Text.assemble(lines.note(self.doing or "Working", ""), (cost, "dim"))
         parts: list[RenderableType] = [Text()] if self._last_kind else []
         parts += [SegmentLines(preview, new_lines=True), Text()] if preview else []
         if self._live is None:

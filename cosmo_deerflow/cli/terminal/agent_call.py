@@ -1,0 +1,96 @@
+"""A prompt for a Synadia agent that is not DeerFlow, which has no handles, and asks within the stream."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import JsonValue, ValidationError
+from synadia_ai.agents import Attachment, Envelope
+
+from cosmo_deerflow.cli.terminal import records
+from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, Stage
+from cosmo_deerflow.cli.terminal.output import Output
+from cosmo_deerflow.cli.terminal.records import End
+from cosmo_deerflow.client import ResultFile
+from cosmo_deerflow.client.uploads import checked_uploads, inline_bytes
+from cosmo_deerflow.errors import BridgeError
+from cosmo_deerflow.model import events, questions
+from cosmo_deerflow.model.files import File, decoded
+from cosmo_deerflow.synadia.chunks import permission_text
+from cosmo_deerflow.synadia.remote import ChunkStream, RemoteAgent
+from cosmo_deerflow.synapse import signals
+
+
+class AgentCall(Call):
+    """One prompt for any Synadia agent."""
+
+    def __init__(
+        self, agent: RemoteAgent, output: Output, envelope: Envelope, files: Sequence[Path], out_dir: Path
+    ) -> None:
+        super().__init__(output, out_dir)
+        self._agent = agent
+        self._envelope = envelope
+        self._files = files
+        self._stream: ChunkStream | None = None
+
+    async def run(self) -> End:
+        try:
+            async with self._agent.prompt(self._with_files()) as self._stream:
+                self.stage = Stage.SENT
+                return await self._converse(self._stream)
+        except BridgeError as error:
+            return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
+
+    async def stop(self) -> End:
+        if not (self._stream and self._agent.is_ours):
+            return self.left()
+        await self._stream.withdraw()
+        return End(outcome="interrupted", reason="The agent was told to stop.")
+
+    def left(self) -> End:
+        if self.stage is Stage.UNSENT:
+            return End(outcome="interrupted", reason="Nothing was sent.")
+        return End(outcome="interrupted", reason="This agent has no way to stop a prompt, so it may go on.")
+
+    def _with_files(self) -> Envelope:
+        uploads = checked_uploads(self._files)
+        if uploads and inline_bytes(uploads) > self._agent.room(self._envelope):
+            raise self._agent.too_large("The files are").then("Send smaller ones")
+        attachments = [Attachment.from_bytes(upload.name, upload.attachment().data) for upload in uploads]
+        return self._envelope.model_copy(update={"attachments": attachments or None})
+
+    async def _converse(self, stream: ChunkStream) -> End:
+        while not isinstance(item := await stream.next(), signals.Output):
+            if isinstance(item, signals.Permission):
+                question = questions.Question(permission_text(item))
+            elif isinstance(item, signals.Clarification):
+                question = questions.from_payload(item.payload)
+                await self._save(_files(item.payload.get("context")))
+            else:
+                self._show(item)
+                continue
+            if (typed := await self._ask(question)) is None:
+                return End(outcome="question")
+            await stream.reply(Envelope(prompt=typed))
+        output = item.value if isinstance(item.value, dict) else {}
+        meta, end = output.get("meta"), End(outcome="answer", answer=str(output.get("response", "")))
+        await self._save(_files(meta))
+        if rest := {name: value for name, value in output.items() if name not in ("response", "meta")}:
+            self._show(events.Status(f"output:{json.dumps(rest, ensure_ascii=False)}"))
+        with suppress(ValidationError):
+            counts = meta.get("total_usage") or meta.get("usage") if isinstance(meta, dict) else None
+            end.usage = usage if (usage := records.Usage.model_validate(counts)).total_tokens else None
+        return end
+
+
+def _files(meta: JsonValue) -> list[ResultFile]:
+    """The files that came with an output or a question."""
+    lists = [meta.get("artifacts"), meta.get("attachments")] if isinstance(meta, dict) else []
+    found = []
+    for entry in (entry for entries in lists if isinstance(entries, list) for entry in entries):
+        match entry:
+            case {"filename": str(name), "content": str(content)}:
+                data = decoded("file", content)
+                found.append(ResultFile(File(name, len(data), data)))
+    return found

@@ -1,0 +1,160 @@
+"""One `chat`: what each typed line does, and what carries over to the next."""
+
+import asyncio
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from rich.text import Text
+
+from cosmo_deerflow.cli.terminal import lines
+from cosmo_deerflow.cli.terminal.call import Call
+from cosmo_deerflow.cli.terminal.editor import Editor
+from cosmo_deerflow.cli.terminal.escape import escape_controls
+from cosmo_deerflow.cli.terminal.job_call import JobCall
+from cosmo_deerflow.cli.terminal.lifetime import Interrupts, run_call
+from cosmo_deerflow.cli.terminal.listing import OPEN_STATES, list_jobs, print_table
+from cosmo_deerflow.cli.terminal.output import Output, View, logging_to
+from cosmo_deerflow.cli.terminal.peer import Peer
+from cosmo_deerflow.cli.terminal.prompts import Choices
+from cosmo_deerflow.client.uploads import checked_uploads
+from cosmo_deerflow.errors import BadInput, BridgeError
+from cosmo_deerflow.model.ids import is_handle
+from cosmo_deerflow.model.requests import JobRef, PlainRequest, Reply, Request, ResultRequest, RunRequest
+from cosmo_deerflow.synadia.commands import USAGE, read_command
+
+LISTED_JOBS = 10
+_STICKY = {"mode": "mode", "model": "model", "assistant": "assistant", "budget": "token_budget"}
+_OWN = {
+    "attach": ("/attach PATH...", "send these files with the next prompt; alone, drop them"),
+    "new": ("/new", "start a new conversation"),
+    "jobs": ("/jobs", "list your latest jobs"),
+    "help": ("/help", "show this list"),
+    "quit": ("/quit", "leave, as Ctrl-D does"),
+}
+COMMANDS = {name: usage for name, usage in USAGE.items() if name not in ("list", "file")} | _OWN
+_KEYS = (
+    "/mode, /model, /assistant and /budget with no PROMPT hold for the rest of the chat.\n"
+    "Tab completes commands and skills. Alt-Enter starts a new line. Ctrl-C stops the run."
+)
+
+
+class Conversation:
+    """A person's turns with DeerFlow."""
+
+    def __init__(self, peer: Peer, choices: Choices, files: tuple[Path, ...], out_dir: Path) -> None:
+        self.choices = choices
+        self._peer = peer
+        self._files = files
+        self._out_dir = out_dir
+        self._asking: str | None = None  # the handle of a job whose question was shown, and left open
+        self._console = View().console
+        self._interrupts = Interrupts()
+        self._meanings = {name: meaning for name, (_, meaning) in COMMANDS.items()}
+        self._editor = Editor(self._console, self._meanings, self._interrupts.press)
+
+    async def run(self, *, from_last: bool) -> bool:
+        """False if SIGTERM ended it."""
+        last = self._peer.last_job() if from_last else None
+        self._note(f"{self._peer.agent.address}. /help lists the commands, and Ctrl-D leaves.")
+        skills = asyncio.create_task(self._learn_skills())
+        try:
+            if last:
+                self._note(f"Going on from: {last.title or last.handle}")
+                self.choices = replace(self.choices, conversation=last.conversation)
+                if last.state in OPEN_STATES:
+                    await self._send(ResultRequest(JobRef(last.handle)))
+            while not self._interrupts.is_terminated:
+                self._interrupts.reset()
+                typing = asyncio.create_task(self._editor.prompt(self._label()))
+                if not await self._interrupts.race(typing):
+                    await asyncio.wait([typing])
+                elif typed := typing.result().strip():
+                    try:
+                        await self._take(typed)
+                    except BridgeError as error:
+                        self._note(f"error: {error}", "red")
+                    self._console.print()
+        except EOFError:
+            pass
+        finally:
+            skills.cancel()
+        return not self._interrupts.is_terminated
+
+    async def _learn_skills(self) -> None:
+        with suppress(BridgeError):  # the first prompt will say what is wrong
+            self._meanings |= {**await self._peer.client.skills(), **self._meanings}
+
+    def _label(self) -> str:
+        parts = [self.choices.mode, *(f"+{path.name}" for path in self._files), self._asking and "answer"]
+        return "".join(f"{part} " for part in parts if part)
+
+    async def _take(self, typed: str) -> None:
+        match typed.split(maxsplit=2):
+            case ["/quit" | "/exit"]:
+                raise EOFError
+            case ["/help"]:
+                listed = "\n".join(f"{usage:32}{meaning}" for usage, meaning in COMMANDS.values())
+                self._console.print(Text(f"{listed}\n\n{_KEYS}"))
+            case ["/jobs" | "/list"]:
+                print_table(self._console, await list_jobs(self._peer, 0, LISTED_JOBS))
+            case ["/attach" | "/file" as command, *rest] if not (rest and is_handle(rest[0])):
+                self._attach(typed.removeprefix(command).strip())
+            case ["/new"]:
+                with suppress(BadInput):  # only a named session's conversation is the host's to move
+                    await self._peer.client.request(PlainRequest("new"))
+                self.choices, self._asking = replace(self.choices, conversation=None), None
+                self._note("The next prompt starts a new conversation.")
+            case [command, value] if command[:1] == "/" and (name := _STICKY.get(command[1:])):
+                chosen = getattr(read_command(f"{typed} prompt", signed=True), name)
+                self.choices = replace(self.choices, **{name: chosen})
+                self._note(f"From now on the {command[1:]} is {value}.")
+            case _:
+                await self._prompt(typed)
+
+    def _attach(self, names: str) -> None:
+        try:
+            # A path with spaces may be typed plainly, or quoted as a terminal does for a dropped file.
+            words = [names] if Path(names).expanduser().is_file() else shlex.split(names)
+            paths = tuple(Path(name).expanduser() for name in words)
+        except (ValueError, OSError, RuntimeError) as error:
+            raise BadInput(f"That is no path: {error}") from None
+        checked_uploads((*self._files, *paths))
+        self._files = (*self._files, *paths) if paths else ()
+        self._note(f"The next prompt takes: {', '.join(path.name for path in self._files) or 'no files'}")
+
+    async def _prompt(self, typed: str) -> None:
+        request = read_command(typed, signed=True)
+        if isinstance(request, str):
+            self._console.print(Text(escape_controls(request)))
+        elif self._asking and request == RunRequest(typed):
+            await self._send(RunRequest(reply=Reply(typed, handle=self._asking)))
+        elif isinstance(request, RunRequest) and request.detach:  # in this conversation it would block the chat
+            await self._send(replace(self.choices, conversation=None).applied_to(request))
+        else:
+            await self._send(self.choices.applied_to(request))
+
+    async def _send(self, request: Request) -> None:
+        view = View(may_ask=True, command=None)
+        output = Output(view, keyboard=self._editor)
+        files = self._files if isinstance(request, RunRequest) else ()
+        call = JobCall(self._peer, output, request, files, self._out_dir, ends_questions=True)
+
+        async def made() -> Call:
+            return call
+
+        try:
+            with logging_to(output):
+                end = await run_call(made, output, self._interrupts)
+        finally:
+            view.screen.close()
+        output.show(end)
+        if files and end.handle and end.outcome != "refused":
+            self._files = ()
+        if end.conversation and end.outcome not in ("detached", "refused"):
+            self.choices = replace(self.choices, conversation=end.conversation)
+            self._asking = end.handle if end.outcome == "question" else None
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        self._console.print(lines.note(text, style))

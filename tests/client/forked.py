@@ -1,0 +1,52 @@
+"""`cosmo-deerflow` as a real process, forked from one that has done its imports, which cost a second."""
+
+import asyncio
+import fcntl
+import multiprocessing
+import os
+import sys
+import termios
+from multiprocessing.connection import Connection
+
+from cosmo_deerflow.cli.main import main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [__name__, "pytest", "jsonschema", *(f"cosmo_deerflow.cli.{name}" for name in ("ask", "chat", "jobs", "replay"))]
+)
+
+
+def _run(args, streams, cwd, env):
+    for number, stream in enumerate(streams):
+        os.dup2(stream.fileno(), number)
+        stream.close()
+    os.setsid()
+    if os.isatty(0):  # its own terminal, so that a typed Ctrl-C becomes a signal
+        fcntl.ioctl(0, termios.TIOCSCTTY)
+    sys.stdin, sys.stdout, sys.stderr = (open(n, "w" if n else "r", closefd=False) for n in range(3))  # noqa: SIM115
+    sys.stdin.buffer.raw.name = "<stdin>"
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = ["cosmo-deerflow", *args]
+    main()
+
+
+class Forked:
+    """`streams` are the descriptors of its stdin, stdout and stderr."""
+
+    def __init__(self, args, streams, cwd=None, env=os.environ):
+        passed = [Connection(os.dup(stream)) for stream in streams]
+        self._process = _CONTEXT.Process(target=_run, args=([*map(str, args)], passed, cwd or os.getcwd(), dict(env)))
+        self._process.start()
+        self.pid = self._process.pid
+        for stream in passed:
+            stream.close()
+
+    async def wait(self):
+        while self._process.exitcode is None:
+            await asyncio.sleep(0.01)
+        return self._process.exitcode
+
+    def kill(self):
+        self._process.kill()

@@ -1,0 +1,90 @@
+"""`chat` on a terminal."""
+
+import os
+import signal
+
+from tests.client.conftest import asks, flags_of, play
+from tests.client.running import on_terminal, piped
+from tests.harness.callers import until
+
+READY = "\x1b[?2004h"  # the editor turns bracketed paste on whenever it starts to read
+
+
+class Person:
+    def __init__(self, terminal):
+        self.terminal, self._turns = terminal, 0
+
+    async def types(self, keys, end="\r"):
+        self._turns += 1
+        try:
+            await until(lambda: self.terminal.raw.count(READY) >= self._turns, 15)
+        except TimeoutError:
+            raise AssertionError(f"no prompt for {keys!r} in:\n{self.terminal.screen}") from None
+        self.terminal.type(keys + end)
+
+    async def leaves(self):
+        await self.types("\x04", end="")
+        assert await self.terminal.ended() == 0
+
+
+async def test_a_chat_keeps_its_conversation_through_pastes_files_questions_and_ctrl_c(standin, embed_host, tmp_path):
+    (tmp_path / "my notes.txt").write_text("the secret is 42")
+    chat = ["chat", *flags_of(await embed_host(standin))]
+    async with on_terminal(*chat, cwd=tmp_path) as terminal:
+        person = Person(terminal)
+        await person.types("\x1b[200~one\rtwo\x1b[201~ thre\x01\x05e")
+        await person.types("/attach my notes.txt")
+        await person.types("@artifact 1")
+        await person.types("@tokens 600 0.1")
+        await terminal.shows("w1 ")
+        terminal.type("\x03")
+        await person.types("dropped\x03", end="")
+        await person.types("/mode turbo")
+        await person.types("@options")
+        await person.types("\x04", end="")
+        await person.types("2")
+        await person.types(play({"sleep": 0.2} | asks("Delete 200 files?"), {"text": "Kept."}) + "\ryes")
+        await person.types("no")
+        await person.leaves()
+    [thread] = (thread for thread in standin.threads.values() if thread.uploads)
+    assert thread.uploads == {"my notes.txt": b"the secret is 42"} and (tmp_path / "report.md").exists()
+    assert [run.thread_id for run in standin.runs] == [standin.runs[0].thread_id] * 7
+    assert (standin.model_calls("one\ntwo three") > 0, standin.model_calls("yes"), standin.model_calls("dropped")) == (
+        True,
+        0,
+        0,
+    )
+    assert "The run is stopped." in terminal.text and "error: Bad input: mode" in terminal.text
+    assert standin.model_calls("SQLite") > 0 and "Kept." in terminal.text
+
+
+async def test_last_goes_on_with_the_conversation_and_recalls_and_completes_what_was_typed(standin, embed_host, state):
+    flags = flags_of(await embed_host(standin))
+    async with on_terminal("chat", *flags) as terminal:
+        person = Person(terminal)
+        await person.types("/mode pro")
+        await person.types("first words")
+        await person.leaves()
+    async with on_terminal("chat", *flags, "--last") as terminal:
+        person = Person(terminal)
+        await person.types("/de", end="")
+        await terminal.shows("/deep-research")
+        terminal.type("\x03")
+        await person.types("\x1b[A", end="")
+        await until(lambda: terminal.text.count("first words") >= 2)
+        terminal.type(" again\r")
+        await person.types("/new")
+        await person.types("@options")
+        await person.types("\x03", end="")
+        await person.types("/jobs")
+        await terminal.shows("cancelled")
+        os.kill(terminal.process.pid, signal.SIGTERM)
+        assert await terminal.ended() == 130
+    first, again, fresh = (run.thread_id for run in standin.runs)
+    assert first == again != fresh and standin.model_calls("first words again") >= 1
+    assert (state / "prompts.jsonl").stat().st_mode & 0o077 == 0
+
+
+async def test_without_a_terminal_chat_points_to_ask():
+    ran = await piped("chat")
+    assert ran.code == 2 and "cosmo-deerflow ask" in ran.err

@@ -1,0 +1,156 @@
+"""`jobs`, the local history, and what signing changes."""
+
+import asyncio
+import json
+import multiprocessing.pool
+import uuid
+
+import nats
+import pytest
+
+from cosmo_deerflow import BridgeError, Client
+from cosmo_deerflow.cli.terminal import history
+from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
+from cosmo_deerflow.client.keys import unsigned_key
+from cosmo_deerflow.testing import StandInGateway
+from tests.client.conftest import flags_of
+from tests.client.running import CONTROLS, HOSTILE, on_terminal, piped
+from tests.harness.processes import NatsServer
+from tests.harness.signing import NatsUser, new_nkey
+
+
+async def test_an_unsigned_caller_lists_its_history_as_the_jobs_now_stand_and_stops_one(standin, embed_host):
+    flags = flags_of(await embed_host(standin))
+    assert (await piped("jobs", *flags)).out == b"No jobs.\n"
+    for prompt in (f"hi {HOSTILE}", "@options", "@fail 401", "@tokens 600 0.1"):
+        await piped("ask", *flags, "--detach", prompt, "--key", prompt[:3])
+    listed = json.loads((await piped("jobs", *flags, "--json")).out)
+    assert [(job["key"], job["state"]) for job in listed] == [
+        ("@to", "running"),
+        ("@fa", "failed"),
+        ("@op", "input_required"),
+        ("hi", "completed"),
+    ]
+    assert listed[3]["tokens"] >= 100 and listed[0]["handle"].startswith("h1_")
+    assert (await piped("jobs", *flags, "--stop", listed[0]["id"])).out == b"The job is stopped.\n"
+    header, row = (await piped("jobs", *flags, "--limit", "1")).out.decode().splitlines()
+    assert header.split() == ["ID", "STATE", "AGE", "TOKENS", "HANDLE", "KEY", "TITLE"]
+    assert row.split()[:2] == [listed[0]["id"], "cancelled"] and listed[0]["handle"] in row
+    async with on_terminal("jobs", *flags) as terminal:
+        assert await terminal.ended() == 0
+    assert all(job["handle"] in terminal.screen for job in listed) and not CONTROLS.findall(terminal.text)
+
+
+async def test_an_operator_sees_and_stops_anyone_s_job_and_others_only_their_own(standin, embed_host, signing_nats):
+    users = signing_nats.users
+    callers = {name: {"key": users[name].key, "operator": name == "carol"} for name in ("alice", "bob", "carol")}
+    host = await embed_host(standin, nats_url=signing_nats.url, callers=callers)
+
+    def run(name, command, *args):
+        return piped(command, "--nats-context", users[name].context, "--owner", host.owner, *args)
+
+    await run("alice", "ask", "--detach", "--key", "secret plan", "@tokens 600 0.1")
+    listings = await asyncio.gather(*(run(name, "jobs", "--json") for name in callers))
+    [own], none, [seen] = (json.loads(listing.out) for listing in listings)
+    assert (own["key"], own["state"], none) == ("secret plan", "running", [])
+    assert (seen["id"], seen["caller"], seen["key"], seen["handle"]) == (own["id"], "alice", None, None)
+    assert (await run("bob", "jobs", "--stop", own["id"])).code == 1
+    assert (await run("carol", "jobs", "--stop", own["id"])).out == b"The job is stopped.\n"
+    assert b"alice   cancelled" in (await run("carol", "jobs")).out
+
+
+async def test_a_handle_and_a_key_from_before_signing_still_work_after_it(standin, embed_host, signing_nats, connect):
+    host = await embed_host(standin, nats_url=signing_nats.url)
+    unsigned, signed = await connect(host), await connect(host, nats_context=signing_nats.users["alice"].context)
+    before = await unsigned.run("hi", key="q3/acme")
+    for job in (signed.job(before.handle), signed.job(key="q3/acme"), signed.prepare("hi", key="q3/acme")):
+        assert (await job.result()).handle == before.handle
+    after = await signed.run("hi", key="q4/acme")
+    assert [job.key for job in await signed.jobs()] == ["q4/acme"] and len(standin.runs) == 2
+    with pytest.raises(BridgeError, match="No such"):
+        await unsigned.job(after.handle).result()
+
+
+async def test_a_caller_reads_and_erases_its_own_memory(embed_host, signing_nats, connect):
+    options = {"memory": True, "memory_debounce_s": 0, "internal_token": "t", "login": ("a@b.example", "pw")}
+    async with StandInGateway(**options) as gateway:
+        host = await embed_host(gateway, nats_url=signing_nats.url, deerflow_token="t")
+        alice, bob = [await connect(host, nats_context=signing_nats.users[name].context) for name in ("alice", "bob")]
+        await alice.run("@remember pears")
+        while "pears" not in str(await alice.memory()):
+            await asyncio.sleep(0.05)
+        assert "pears" not in str(await bob.memory())
+        await alice.forget()
+        assert "pears" not in str(await alice.memory())
+        await host.stop()
+
+
+@pytest.mark.parametrize("must_sign", [False, True])
+async def test_a_caller_that_may_listen_only_under_its_inbox_prefix_is_served(standin, embed_host, must_sign):
+    seed, key = new_nkey()
+    user = f'{{nkey: {key}, permissions: {{subscribe: ["_alice.>"]}}}}'
+    with NatsServer(config=f"authorization {{ users = [{user}, {{user: host, password: pw}}] }}") as server:
+        url = server.url.replace("//", "//host:pw@")
+        host = await embed_host(standin, nats_url=url, allowed_senders=[key] if must_sign else None)
+        context = NatsUser.saved("alice", seed, key, server.url, inbox_prefix="_alice").context
+        async with await nats.connect(url) as spy, Client.connect(nats_context=context, owner=host.owner) as client:
+            overheard = await spy.subscribe("_INBOX.>")
+            await spy.flush()
+            assert "hi" in (await client.run("hi")).text
+            await spy.flush()
+            assert overheard.pending_msgs == 0
+        await host.stop()
+
+
+def test_a_key_is_one_uuid_for_all_that_race_to_make_the_secret_and_another_for_another_user(state, monkeypatch):
+    with multiprocessing.pool.ThreadPool(8) as pool:
+        [derived] = set(pool.map(unsigned_key, ["q3/acme"] * 8))
+    assert uuid.UUID(derived).version == 4 and derived != unsigned_key("q4/acme") and unsigned_key(derived) == derived
+    secret = state / "key-secret"
+    secret.write_bytes(b"\xef\xbb\xbf" + secret.read_bytes().upper().replace(b"\n", b"\r\n\r\n"))
+    assert unsigned_key("q3/acme") == derived
+    secret.write_text("")
+    with pytest.raises(BridgeError, match="is damaged"):
+        unsigned_key("q3/acme")
+    secret.unlink()
+    assert unsigned_key("q3/acme") != derived
+
+
+def test_the_derivation_of_a_key_never_changes(state):
+    state.mkdir()
+    (state / "key-secret").write_text("v1:" + "00" * 32)
+    assert unsigned_key("q3/acme") == "d35d9cba-6345-4885-b74c-07e5ff9114c7"
+
+
+LINE = (
+    b'{"version":1,"agent":"df.acme.default","id":"j1","handle":"h1","state":"input_required","tokens":5,'
+    b'"created_at":"2026-01-15T09:30:00Z","updated_at":"2026-01-15T09:31:00Z","question":{"question":"Which?"}}'
+)
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [
+        (LINE, ""),
+        (b"\xef\xbb\xbf\r\n" + LINE + b"\r\n\r\n", ""),
+        (LINE + b"\n" + LINE[:50], "line 2 is damaged"),
+        (LINE.replace(b'"version":1', b'"version":2') + b"\n" + LINE + b"\n", "line 1 is damaged"),
+    ],
+)
+def test_a_history_of_version_1_opens_however_it_was_saved_and_names_a_bad_line(data, warning, state, caplog):
+    state.mkdir()
+    (state / "history.jsonl").write_bytes(data)
+    jobs = JobHistory("df.acme.default")
+    jobs.save(JobEntry(agent="df.acme.default", id="j2", handle="h2"))
+    jobs.save(JobEntry(agent="df.other.default", id="j3", handle="h3"))
+    assert {job.handle: job.question and job.question.question for job in jobs.jobs()} == {"h2": None, "h1": "Which?"}
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+def test_the_history_stays_within_its_size_and_keeps_the_latest(state, monkeypatch, caplog):
+    monkeypatch.setattr(history, "MAX_BYTES", 2000)
+    jobs = JobHistory("a")
+    for number in range(100):
+        jobs.save(JobEntry(agent="a", id=str(number), handle="h"))
+    assert [job.id for job in jobs.jobs()][:3] == ["99", "98", "97"] and not caplog.text
+    assert (state / "history.jsonl").stat().st_size < 2300
