@@ -1,0 +1,91 @@
+import asyncio
+
+import pytest
+
+from tests.harness.callers import until
+from tests.harness.proxy import Fault, Proxy
+from tests.jobs.conftest import note, play
+
+
+@pytest.fixture(autouse=True)
+def _short_claims(monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.runs.claims.TTL_S", 1.6)
+    monkeypatch.setattr("cosmo_deerflow.gateway.launch.LOOK_S", 0.2)
+
+
+@pytest.fixture
+async def doomed(either, replica):
+    """A host, and a way to cut it off from the Gateway for good: to other hosts that is its death."""
+    async with Proxy(either.url) as proxy:
+
+        async def die():
+            proxy.choose = lambda request: Fault(forward=False)
+            await proxy.cut_all()
+
+        async def start(**settings):
+            host = await replica(either, deerflow_url=proxy.url, **settings)
+            host.die, host.proxy = die, proxy
+            return host
+
+        yield start
+
+
+async def test_a_host_that_ends_hands_over_and_the_tokens_count_once(gateway, replica):
+    old, new = await replica(gateway), await replica(gateway)
+    started = await old.detach(play(note(1), {"text": "Done.", "sleep": 2}))
+    await old.neuron.aclose()
+    [report] = await until(lambda: new.reports, 45)
+    answer = await new.ok(action="result", handle=started["handle"])
+    assert [(handed.outcome, handed.tokens) for handed in old.reports] == [("handed_over", None)]
+    assert (report.outcome, report.tokens) == ("answer", answer["meta"]["total_usage"]["total_tokens"])
+    assert report.tokens > 200 and answer["response"] == "Done."
+
+
+async def test_a_dead_hosts_run_is_held_to_its_deadline(either, doomed, replica):
+    dying, heir = await doomed(run_timeout_s=2), await replica(either)
+    started = await dying.detach("@sleep 60")
+    await dying.die()
+    await heir.until_state(started["job_id"], "expired")
+    assert [run.status for run in either.runs] == ["interrupted"]
+    assert (await heir(action="result", handle=started["handle"]))["code"] == "TIMED_OUT"
+
+
+async def test_a_dead_hosts_run_is_held_to_its_budget(either, doomed, replica):
+    dying, heir = await doomed(), await replica(either)
+    steps = [note(1, sleep=0.5), note(2), note(3), {"text": "Done.", "sleep": 60}]
+    started = await dying.detach(play(*steps), token_budget=150)
+    await dying.die()
+    assert (await heir(action="result", handle=started["handle"]))["code"] == "BUDGET_EXCEEDED"
+    assert [(report.outcome, report.tokens > 300) for report in heir.reports] == [("budget_exceeded", True)]
+
+
+async def test_a_living_hosts_run_is_not_adopted(standin, replica):
+    owner, other = await replica(standin), await replica(standin)
+    await owner.ok(play({"text": "Done.", "sleep": 3}))
+    assert ([report.outcome for report in owner.reports], other.reports) == (["answer"], [])
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_a_key_makes_one_run_if_its_host_dies_as_it_starts(either, doomed, replica, arrives):
+    dying, heir = await doomed(), await replica(either)
+
+    def at_the_start(request):
+        if request.startswith(b"POST") and b"/runs/stream" in request.partition(b"\r\n")[0]:
+            dying.proxy.choose = lambda request: Fault(forward=False)
+            return Fault(forward=arrives)
+
+    dying.proxy.choose = at_the_start
+    sending = asyncio.create_task(dying("@tokens 2", key="k"))
+    await until(lambda: dying.proxy.faults)
+    await dying.die()
+    assert (await heir.ok("@tokens 2", key="k"))["response"] == "w0 w1 "
+    assert len(either.runs) == 1
+    sending.cancel()
+    await asyncio.wait([sending])
+
+
+async def test_an_unreadable_record_does_not_shield_other_threads(standin, replica):
+    host = await replica(standin, delete_threads_after_days=1 / 86400)
+    threads = [(await host.ok("hi"))["meta"]["thread_id"] for _ in range(3)]
+    standin.threads[threads[1]].metadata["cosmo_deerflow"] = {"v": 2}
+    await until(lambda: set(standin.threads) == {threads[1]})
