@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal, Self, get_args
 
-from pydantic import ValidationError
+from pydantic import JsonValue, ValidationError
 
 from cosmo_deerflow.usage import Usage
 
@@ -180,9 +180,10 @@ class TimedOut(BridgeError):
 
 
 class TooLarge(BridgeError):
-    """A reply does not fit its way."""
+    """A reply does not fit its way. If it is an answer, `rest` is its output without the text."""
 
     code = "TOO_LARGE"
+    rest: dict[str, JsonValue] | None = None
 
 
 class Unreachable(BridgeError):

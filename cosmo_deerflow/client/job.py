@@ -23,7 +23,6 @@ from cosmo_deerflow.errors import (
     BridgeError,
     Busy,
     NotFound,
-    PartLost,
     RunCancelled,
     TimedOut,
     first_problem,
@@ -184,15 +183,7 @@ class Job(Generic[T]):
 
     async def partial(self) -> JobResult[None]:
         """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
-        ref = await self._follower.ref()
-        first = expect(TextPiece, await self._follower.send(FileRequest(ref)))
-        parts, offset = [first.text], len(first.text)
-        while offset < first.size:
-            piece = expect(TextPiece, await self._follower.send(FileRequest(ref, offset=offset)))
-            if piece.size != first.size or not piece.text:
-                raise PartLost("The job's text changed while it was being fetched")
-            parts.append(piece.text)
-            offset += len(piece.text)
+        first, text = await self._text()
         files, missing = [], []
         for name in first.files:
             try:

@@ -1,13 +1,13 @@
 """A result or an error as a Neuron's reply, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, assert_never
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
-from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
+from cosmo_deerflow.errors import BridgeError, Forbidden, TooLarge, error_for, first_problem, one_line
 from cosmo_deerflow.model import files, questions
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.requests import (
@@ -105,6 +105,13 @@ def write_result(result: Result) -> Json:
             assert_never(result)
 
 
+def write_rest(answer: Answer, fits: Callable[[Json], bool]) -> Json | None:
+    """An answer without its text, which the `file` action gives. `data_in_text` says that its data is left out too."""
+    bare = replace(answer, text="")
+    shapes = write_result(bare), write_result(replace(bare, data=None)) | {"data_in_text": True}
+    return next(filter(fits, shapes), None)
+
+
 def _job_line(job: JobInfo) -> str:
     parts = [job.id, job.state, job.updated_at, f"{job.tokens} tokens", job.caller, job.handle, job.key, job.title]
     return "  ".join(one_line(part, 100) for part in parts if part)
@@ -171,6 +178,8 @@ def write_error(error: BridgeError) -> Json:
     """The error marker. A stock Axon passes on only the code, the message and `recoverable`."""
     facts = _JobFacts(handle=error.handle, conversation=error.conversation, usage=error.usage)
     fields: Json = {"code": error.wire_code, "message": error.message, "recoverable": error.recoverable}
+    if isinstance(error, TooLarge) and error.rest:
+        fields["rest"] = error.rest
     return {"__error__": True} | fields | facts.model_dump(exclude_none=True)
 
 
@@ -182,4 +191,6 @@ def read_error(payload: Mapping[str, JsonValue]) -> BridgeError:
     with suppress(ValidationError):  # another Neuron's meaning of the words
         facts = _JobFacts.model_validate(payload)
         error.handle, error.conversation, error.usage = facts.handle, facts.conversation, facts.usage
+    if isinstance(error, TooLarge) and isinstance(rest := payload.get("rest"), dict):
+        error.rest = rest
     return error
