@@ -10,6 +10,7 @@ __all__ = [
     "DeerFlowAxon",
     "DeerFlowNeuron",
     "ErrorCode",
+    "Host",
     "InputRequired",
     "Job",
     "JobInfo",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     )
     from cosmo_deerflow.deerflow import DeerFlowAxon, DeerFlowNeuron
     from cosmo_deerflow.errors import BridgeError, ErrorCode
+    from cosmo_deerflow.host.host import Host
     from cosmo_deerflow.model.questions import Question
     from cosmo_deerflow.model.requests import Mode
     from cosmo_deerflow.model.results import JobInfo, Source
@@ -60,6 +62,7 @@ _HOMES = {
     "StopResult": "client",
     "events": "client",
     "ErrorCode": "errors",
+    "Host": "host.host",
     "JobInfo": "model.results",
     "Source": "model.results",
     "Mode": "model.requests",

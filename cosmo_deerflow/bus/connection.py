@@ -47,6 +47,7 @@ class NatsConnection:
         self.servers = ""
         self.signer: SenderSigner | None = None
         self.inbox_prefix: str | None = None
+        self.login: object = None
         self._settings = options
         self._connecting = asyncio.Lock()
         self._connected = False
@@ -69,7 +70,7 @@ class NatsConnection:
     async def _connect(self, credentials: Credentials) -> None:
         options = credentials.connect
         self.nc, self._failures = _Client(credentials.jetstream), []
-        self.signer, self.inbox_prefix = credentials.signer, options.get("inbox_prefix")
+        self.signer, self.login, self.inbox_prefix = credentials.signer, credentials.login, options.get("inbox_prefix")
         self.servers = ", ".join(map(shown, options["servers"]))
         try:
             async with asyncio.timeout(5 + 2 * len(options["servers"])):

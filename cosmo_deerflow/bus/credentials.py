@@ -53,6 +53,12 @@ class Credentials:
     signer: SenderSigner | None = None
     jetstream: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def login(self) -> object:
+        """A secret value that is equal for two logins as one user, and None for no login."""
+        basic = [self.connect[name] for name in ("token", "user", "user_jwt_cb") if name in self.connect]
+        return self.signer.public_key if self.signer else next(iter(basic), None)
+
 
 def credentials_for(settings: NatsSettings) -> Credentials:
     """`nats_creds` and `nats_ca_file` replace only their own part of a context."""

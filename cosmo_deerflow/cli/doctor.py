@@ -3,29 +3,32 @@
 import asyncio
 import json
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 import click
+from pydantic import JsonValue
 
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreachable, quoted
 from cosmo_deerflow.gateway.http import HttpStatusError
+from cosmo_deerflow.host import checks
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import require_owner
-from cosmo_deerflow.settings.loading import Settings, config_path
+from cosmo_deerflow.settings.loading import config_path
+
+TIMEOUT_S = 5
 
 
 @dataclass
 class Report:
-    """A check that depends on a failed one is left out."""
+    """The checks that were made, and what is wrong. One that depends on a failed one is left out."""
 
     checks: dict[str, bool] = field(default_factory=dict)
-    config: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, JsonValue] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
 
     def note(self, name: str, problem: object = None) -> bool:
@@ -42,40 +45,46 @@ class Report:
         return self.note(name)
 
 
-async def _check_nats(report: Report, settings: Settings, synadia: bool) -> None:
-    async with AsyncExitStack() as stack:
-        process = Process(settings, stack)
-        needs_nats = synadia or settings.object_store or not settings.synapse
-        if needs_nats and await report.check("nats_reachable", process.link()) and settings.object_store:
-            await report.check("object_store", Bucket(settings.object_store, (await process.link()).connect).open())
-        if settings.synapse:
-            await report.check("synapse_reachable", process.synapse())
+async def _check_bus(report: Report, process: Process, synadia: bool) -> None:
+    settings = process.settings
+    needs_nats = synadia or settings.object_store or settings.job_queue or not settings.synapse
+    is_up = not needs_nats or await report.check("nats_reachable", process.link())
+    if is_up and settings.object_store:
+        await report.check("object_store", Bucket(settings.object_store, (await process.link()).connect).open())
+    if is_up and settings.job_queue:
+        await report.check("job_queue", checks.require_jetstream(await process.link()))
+    if settings.synapse:
+        is_up &= await report.check("synapse_reachable", process.synapse())
+    if is_up and (settings.allowed_senders or settings.callers) and checks.serves_neuron(settings, synadia=synadia):
+        await report.check("neuron_apart", checks.require_neuron_apart(process, synadia=synadia))
 
 
-async def _check_deerflow(report: Report, settings: Settings, synadia: bool) -> None:
-    runtime = Runtime(settings.model_copy(update={"deerflow_timeout_s": min(settings.deerflow_timeout_s, 5)}))
+async def _check_deerflow(report: Report, runtime: Runtime, private: bool) -> None:
+    settings, accounts = runtime.settings, runtime.accounts
     try:
-        try:
-            models = [model.name for model in await runtime.gateway.models()]
-        except LoginFailed as error:
-            report.note("deerflow_reachable")
-            report.note("deerflow_login", error)
-            return
-        except BridgeError as error:
-            if isinstance(error, Unreachable):
-                error.then("Start DeerFlow, or correct deerflow_url")
-            elif isinstance(error, HttpStatusError):
-                error = BadSetting(f"{settings.deerflow_origin} is not DeerFlow's Gateway (HTTP {error.status})")
-                error.then("Correct deerflow_url; DeerFlow's usual port is 2026")
-            report.note("deerflow_reachable", error)
-            return
+        token_problem = await accounts.prove()
         report.note("deerflow_reachable")
-        report.note("deerflow_login")
-        report.note("deerflow_model", _model_problem(settings.model, models))
-        if synadia and not settings.session:
-            await report.check("conversations_private", runtime.accounts.require_private())
-    finally:
-        await runtime.aclose()
+        if settings.deerflow_token:
+            advice = f"deerflow_token is not used: {token_problem}. {checks.TOKEN_PLACE}"
+            report.note("deerflow_token", token_problem and advice)
+        models = await (runtime.gateway if accounts.uses_login else accounts.service).models()
+    except LoginFailed as error:
+        report.note("deerflow_login", error)
+        return
+    except BridgeError as error:
+        if isinstance(error, Unreachable):
+            error.then("Start DeerFlow, or correct deerflow_url")
+        elif isinstance(error, HttpStatusError):
+            error = BadSetting(f"{settings.deerflow_origin} is not DeerFlow's Gateway (HTTP {error.status})")
+            error.then("Correct deerflow_url; DeerFlow's usual port is 2026")
+        report.note("deerflow_reachable", error)
+        return
+    report.note("deerflow_login")
+    report.note("deerflow_model", _model_problem(settings.model, [model.name for model in models]))
+    await report.check("deerflow_assistants", checks.require_assistants(runtime))
+    await report.check("deerflow_search", checks.require_search(runtime))
+    if private:
+        await report.check("conversations_private", accounts.require_private())
 
 
 def _model_problem(wanted: str | None, models: list[str]) -> str | None:
@@ -86,11 +95,12 @@ def _model_problem(wanted: str | None, models: list[str]) -> str | None:
     return None
 
 
-async def examine(flags: dict[str, Any], synadia: bool) -> Report:
-    report = Report(config={"config_file": str(config_path(flags["config_file"]))})
+async def examine(flags: Mapping[str, object], synadia: bool = True) -> Report:
+    report = Report(config={"config_file": str(config_path(str(flags["config_file"] or "")))})
     try:
         settings = settings_from(flags)
         report.config |= settings.redacted()
+        checks.require_token_for_accounts(settings)
         report.note("config")
         if synadia:
             try:
@@ -99,8 +109,13 @@ async def examine(flags: dict[str, Any], synadia: bool) -> Report:
                 report.config["prompt_subject"] = f"agents.prompt.{settings.address}"
             except BadSetting as error:
                 report.note("owner_configured", error)
-        await _check_nats(report, settings, synadia)
-        await _check_deerflow(report, settings, synadia)
+        neuron = checks.serves_neuron(settings, synadia=synadia)
+        async with AsyncExitStack() as stack:
+            await _check_bus(report, Process(settings, stack), synadia)
+            timeout_s = min(settings.deerflow_timeout_s, TIMEOUT_S)
+            runtime = Runtime(settings.model_copy(update={"deerflow_timeout_s": timeout_s}))
+            stack.push_async_callback(runtime.gateway.aclose)
+            await _check_deerflow(report, runtime, checks.needs_privacy(settings, synadia=synadia, neuron=neuron))
     except BadSetting as error:
         report.note("config", error)
     return report
@@ -120,7 +135,7 @@ def _show_table(report: Report) -> None:
 @click.command()
 @click.option("--synadia/--no-synadia", default=True, help="With --no-synadia, check for serving only the Neuron.")
 @setting_flags()
-def doctor(synadia: bool, **flags: Any) -> int:
+def doctor(synadia: bool, **flags: object) -> int:
     """Check the settings, NATS, DeerFlow and the login. Exits 1 unless all hold."""
     report = asyncio.run(examine(flags, synadia))
     ok = not report.problems

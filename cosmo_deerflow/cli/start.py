@@ -8,6 +8,7 @@ from pydantic import SecretStr
 
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.errors import BadSetting
+from cosmo_deerflow.host.checks import serves_neuron
 from cosmo_deerflow.host.host import Host
 from cosmo_deerflow.host.local_nats import claimed_store, local_nats
 from cosmo_deerflow.host.process import Process, serve
@@ -43,7 +44,7 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
             settings.nats_url = SecretStr(url)
             settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
             log.info("NATS is at %s and keeps the job queue in %s", url, store)
-        await Host(process).start(synadia=synadia, neuron=not synadia or bool(settings.namespace or settings.synapse))
+        await Host(process).start(synadia=synadia, neuron=serves_neuron(settings, synadia=synadia))
         await process.wait()
 
     serve(settings, host)

@@ -3,19 +3,28 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from enum import Enum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self, Unpack
 
 from cosmonapse import Dendrite
 from nats.aio.client import Client
 
 from cosmo_deerflow.bus.objects import Bucket
+from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.deerflow import ServiceNeuron, axon_defaults, events_name, namespace_scope
-from cosmo_deerflow.errors import BridgeError, Forbidden
-from cosmo_deerflow.host.metrics import metrics
+from cosmo_deerflow.errors import BadSetting, Forbidden
+from cosmo_deerflow.host import checks
+from cosmo_deerflow.host.health import Health
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import AgentSettings, slug
+from cosmo_deerflow.settings.keywords import AllKeywords
+from cosmo_deerflow.settings.loading import load_settings
 from cosmo_deerflow.synadia.commands import DeerFlowTranslator
 from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
 from cosmo_deerflow.synapse.axon import StreamingAxon
@@ -23,105 +32,150 @@ from cosmo_deerflow.synapse.local import LocalSynapse
 
 log = logging.getLogger(__name__)
 
-FIRST_CHECK_S = 5
-# The Neuron's own limits are the ones that callers meet. The adapter's lie beyond them, so that a full
-# host still takes /stop and /result, and a timeout is reported by the side that cancels the run.
-SPARE_PROMPTS = 64
-SPARE_S = 300
+
+class Stage(Enum):
+    """Where a host is in its life."""
+
+    STARTING = "starting"
+    SERVING = "serving"
+    DRAINING = "draining"
 
 
 class Host:
-    """`start` leaves all that it opens on the process's stack, draining first."""
+    """DeerFlow, served as a Synadia agent, a Neuron or both: what `cosmo-deerflow start` runs."""
 
     def __init__(self, process: Process) -> None:
-        self._process = process
+        self.process = process
         self._settings = settings = process.settings
         bucket = settings.object_store
 
         async def connection() -> Client:
             return (await process.link()).nc
 
-        self._runtime = Runtime(settings, Bucket(bucket, connection) if bucket else None, connection)
+        self.runtime = Runtime(settings, Bucket(bucket, connection) if bucket else None, connection)
+        self._health = Health(self.runtime)
+        self._stage = Stage.STARTING
+        self._tasks = BackgroundTasks()
         self._services: list[JobService] = []
         self._drains: list[Callable[[], Awaitable[None]]] = []
 
+    @classmethod
+    @asynccontextmanager
+    async def serve(
+        cls, *, synadia: bool = True, config_file: str | Path | None = None, **settings: Unpack[AllKeywords]
+    ) -> AsyncIterator[Self]:
+        """Serves within a program, and drains on the way out. It handles no signal, and sets up no logging."""
+        loaded = load_settings(settings, config_file)
+        if loaded.tools_port:
+            raise BadSetting("tools_port is for the commands: run `cosmo-deerflow tools` beside this program")
+        async with AsyncExitStack() as stack:
+            host = cls(Process(loaded, stack))
+            await host.start(synadia=synadia, neuron=checks.serves_neuron(loaded, synadia=synadia))
+            yield host
+
     async def start(self, *, synadia: bool, neuron: bool) -> None:
-        stack, settings, runtime = self._process.stack, self._settings, self._runtime
-        stack.push_async_callback(runtime.aclose)
+        """Leaves all that it opens on the process's stack, which drains first."""
+        stack, settings, runtime = self.process.stack, self._settings, self.runtime
+        checks.require_token_for_accounts(settings)
+        if neuron:
+            await checks.require_neuron_apart(self.process, synadia=synadia)
         if settings.metrics_port:
-            stack.enter_context(metrics(runtime, settings.metrics_host, settings.metrics_port))
+            await self._serve_metrics(settings.metrics_port)
+        stack.push_async_callback(runtime.aclose)
         dendrites = [
             *(await self._synadia_side() if synadia else []),
             *([await self._neuron_side()] if neuron else []),
         ]
         if runtime.bucket:
             await runtime.bucket.open()
-        await self._first_check(private=synadia and not (settings.session or settings.shared_memory))
+        await self._first_check(private=checks.needs_privacy(settings, synadia=synadia, neuron=neuron))
         for service in self._services:
             await service.start()
         for dendrite in dendrites:
             await stack.enter_async_context(dendrite)
         stack.push_async_callback(self._drain)
+        await self._health.report()  # an Axon can step aside only once it has started
+        self._tasks.spawn(self._health.watch())
+        self._stage = Stage.SERVING
         if neuron:
-            log.info("serving the Neuron %s in the namespace %s", settings.neuron_id, self._process.namespace)
+            log.info("serving the Neuron %s in the namespace %s", settings.neuron_id, self.process.namespace)
         if synadia and not settings.session:
             log.info("each prompt has a private conversation; `--session default` makes one for all callers")
 
+    def obstacles(self) -> list[str]:
+        """Why a prompt sent now would not be served. Empty when the host is ready."""
+        if self._stage is not Stage.SERVING:
+            return [f"The host is {self._stage.value}"]
+        away = [f"NATS at {link.servers} is away" for link in self.process.links if not link.nc.is_connected]
+        return [*away, *([self._health.problem.message] if self._health.problem else [])]
+
     async def _drain(self) -> None:
+        self._stage = Stage.DRAINING
+        await self._tasks.close()
         await asyncio.gather(*(drain() for drain in self._drains))
+
+    async def _serve_metrics(self, port: int) -> None:
+        if not find_spec("prometheus_client"):
+            raise BadSetting("metrics_port needs the `metrics` extra: pip install 'cosmo-deerflow[metrics]'")
+        from cosmo_deerflow.host.metrics import Metrics
+
+        metrics = Metrics(self.runtime, self._health, self.obstacles)
+        self.runtime.on_run.append(metrics.count_run)
+        self.runtime.on_failure.append(metrics.count_failure)
+        await self.process.stack.enter_async_context(metrics.served(self._settings.metrics_host, port))
 
     async def _first_check(self, *, private: bool) -> None:
         """Only long-term memory stops us here: a Gateway that is down may come back."""
-        try:
-            async with asyncio.timeout(FIRST_CHECK_S):
-                await (self._runtime.accounts.require_private() if private else self._runtime.accounts.check())
-        except Forbidden:
-            raise
-        except (BridgeError, TimeoutError) as error:
-            log.warning("%s; prompts will fail until that is put right", str(error) or "DeerFlow does not answer")
+        health = self._health
+        health.private = private
+        await health.check()
+        if isinstance(health.problem, Forbidden):
+            raise health.problem
+        await health.report()
+        await health.check_setup()
+        if self.runtime.accounts.uses_token:
+            log.info("deerflow_token is proven: each caller is a DeerFlow user of their own")
+        elif self._settings.shared_memory:
+            log.warning("DeerFlow's long-term memory is shared: if it is on, what one caller says can reach the others")
 
     async def _synadia_side(self) -> list[Dendrite]:
         """The adapter reaches its Axon over a private Synapse, so no caller's text is broadcast."""
-        settings, runtime, synapse = self._settings, self._runtime, LocalSynapse()
-        options = settings.model_dump(include=set(AgentSettings.model_fields))
-        options.update(
-            max_runs=2 * (settings.max_runs + settings.max_queue) + SPARE_PROMPTS,
-            max_queue=0,
-            run_timeout_s=settings.run_timeout_s + SPARE_S,
-        )
+        settings, runtime, synapse = self._settings, self.runtime, LocalSynapse()
         adapter = SynadiaDendrite(
             synapse=synapse,
-            nc=(await self._process.link()).nc,
+            nc=(await self.process.link()).nc,
             neuron_id=settings.neuron_id,
             translator=DeerFlowTranslator(settings.object_store),
             description="DeerFlow, a research agent. Send /help for its commands.",
-            metadata={"commands": "cosmo-deerflow"} | ({"object_store": runtime.bucket.name} if runtime.bucket else {}),
             health=lambda: {
                 "runs": runtime.limiter.taken,
                 "queued": runtime.limiter.waiting,
                 "max_runs": runtime.limiter.size,
-                "gateway_reachable": bool(runtime.gateway.http.reachable),
+                "gateway_reachable": self._health.reachable,
             },
-            **options,
+            **settings.model_dump(include=set(AgentSettings.model_fields)),
         )
+        adapter.on_failure.extend(runtime.on_failure)
         name = settings.session
         thread = name if name is None or re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) else slug(name)
-        events = events_name(settings, self._process.namespace)
+        events = events_name(settings, self.process.namespace)
         service = JobService(runtime, adapter.subject, session=thread, events_name=events)
-        self._services.append(service)
         worker = Dendrite(synapse=synapse, role="worker", heartbeat_s=0, auto_bid=False)
         worker.attach_axon(StreamingAxon(neuron_id=settings.neuron_id, neuron=ServiceNeuron(service), private=True))
+        self._services.append(service)
+        self._health.listeners.append(adapter.set_can_work)
         self._drains += [adapter.drain, service.drain]
         return [worker, adapter]
 
     async def _neuron_side(self) -> Dendrite:
-        namespace, neuron_id = self._process.namespace, self._settings.neuron_id
+        namespace, neuron_id = self.process.namespace, self._settings.neuron_id
         events = events_name(self._settings, namespace)
-        service = JobService(self._runtime, namespace_scope(namespace, neuron_id), events_name=events)
-        self._services.append(service)
+        service = JobService(self.runtime, namespace_scope(namespace, neuron_id), events_name=events, private=True)
         axon = StreamingAxon(neuron_id=neuron_id, neuron=ServiceNeuron(service), **axon_defaults())
-        synapse = await self._process.synapse()
+        synapse = await self.process.synapse()
         worker = Dendrite(synapse=synapse, namespace=namespace, dendrite_id=f"{neuron_id}-host", role="worker")
         worker.attach_axon(axon)
+        self._services.append(service)
+        self._health.listeners.append(axon.set_can_work)
         self._drains += [axon.step_aside, service.drain]
         return worker

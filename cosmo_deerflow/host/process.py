@@ -6,57 +6,77 @@ import resource
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
-from typing import Any
 
 import uvloop
-from cosmonapse import DevSynapse, Synapse, connect_synapse
+from cosmonapse import DevSynapse, Synapse, synapse_from_url
 
 from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.errors import BadSetting, Unreachable
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.synapse import privates
 from cosmo_deerflow.synapse.nats import NatsBus
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NAMESPACE = "dev"
 OPEN_FILES = 65536
+SYNAPSE_TIMEOUT_S = 10
 
 
 class Process:
-    """Whatever is entered on `stack` is closed when the command ends, last first."""
+    """A serving command's settings and connections. What is entered on `stack` is closed at its end, last first."""
 
     def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
         self.settings = settings
         self.stack = stack
         self.namespace = settings.namespace or DEFAULT_NAMESPACE
         self.stopping = asyncio.Event()
+        self.links: list[NatsConnection] = []
         self._link: NatsConnection | None = None
-        self._links: list[NatsConnection] = []
-        self._lifelines: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        self._synapse_link: NatsConnection | None = None
+        self._lifelines: list[Callable[[], Coroutine[object, object, object]]] = []
+
+    @property
+    def synapse_shares_link(self) -> bool:
+        settings = self.settings
+        return settings.synapse is None or (settings.synapse == settings.nats_url and not settings.nats_context)
 
     async def link(self) -> NatsConnection:
         self._link = self._link or await self._connect(self.settings)
         return self._link
 
-    async def synapse(self) -> Synapse:
+    async def synapse_link(self) -> NatsConnection | None:
+        """The connection that carries the Synapse, if that is on NATS."""
         url = self.settings.synapse
-        if url is None:
-            return NatsBus(await self.link())
-        if url.get_secret_value().lower().startswith(("nats", "tls")):
-            # The credentials file is for the NATS of `nats_url`, and goes to no other server.
-            same = self.settings.nats_url == url and not self.settings.nats_context
-            other = NatsSettings(nats_url=url, nats_ca_file=self.settings.nats_ca_file)
-            return NatsBus(await (self.link() if same else self._connect(other)))
-        name = shown(url.get_secret_value())
+        if url and not url.get_secret_value().lower().startswith(("nats", "tls")):
+            return None
+        if self.synapse_shares_link:
+            return await self.link()
+        # The credentials file is for the NATS of `nats_url`, and goes to no other server.
+        other = NatsSettings(nats_url=url, nats_ca_file=self.settings.nats_ca_file)
+        self._synapse_link = self._synapse_link or await self._connect(other)
+        return self._synapse_link
+
+    async def synapse(self) -> Synapse:
+        if link := await self.synapse_link():
+            return NatsBus(link)
+        url = self.settings.synapse.get_secret_value() if self.settings.synapse else ""
+        kafka_log = logging.getLogger("aiokafka")
         try:
-            synapse = await asyncio.wait_for(connect_synapse(url.get_secret_value()), 10)
-        except OSError:
-            raise Unreachable(f"The Synapse at {name} is unreachable: start it, or correct `synapse`") from None
-        except ImportError:
-            raise BadSetting("synapse: Kafka needs `pip install cosmonapse[kafka]`") from None
+            synapse = synapse_from_url(url)
         except ValueError:
             raise BadSetting("synapse: must be a URL such as cosmo://127.0.0.1:7070") from None
+        try:
+            kafka_log.disabled = True  # it would say what our error says
+            await asyncio.wait_for(synapse.connect(), SYNAPSE_TIMEOUT_S)
+        except (OSError, RuntimeError):  # aiokafka's errors are the latter
+            await privates.stop_producer(synapse)
+            raise Unreachable(f"The Synapse at {shown(url)} is unreachable: start it, or correct `synapse`") from None
+        except ImportError:
+            raise BadSetting("synapse: Kafka needs `pip install cosmonapse[kafka]`") from None
+        finally:
+            kafka_log.disabled = False
         self.stack.push_async_callback(synapse.close)
         if isinstance(synapse, DevSynapse):
             self._lifelines.append(lambda: _until_dropped(synapse))
@@ -72,7 +92,7 @@ class Process:
             for task in waits:
                 task.cancel()
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
-        for link in self._links:
+        for link in self.links:
             link.wait_at_most(self.settings.drain_s)
         for task in done:
             task.result()
@@ -81,7 +101,7 @@ class Process:
     async def _connect(self, options: NatsSettings) -> NatsConnection:
         link = NatsConnection(options)
         await link.connect()
-        self._links.append(link)
+        self.links.append(link)
         self.stack.push_async_callback(link.aclose)
 
         async def until_closed() -> None:
@@ -94,12 +114,12 @@ class Process:
 
 async def _until_dropped(synapse: DevSynapse) -> None:
     """The dev Synapse never reconnects, and tells nobody."""
-    while synapse._connected:
+    while privates.is_connected(synapse):
         await asyncio.sleep(1)
     raise Unreachable(f"The Synapse at {synapse.url} closed the connection")
 
 
-def serve(settings: Settings, host: Callable[[Process], Coroutine[Any, Any, None]]) -> None:
+def serve(settings: Settings, host: Callable[[Process], Coroutine[object, object, None]]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("cosmo_deerflow").setLevel(logging.INFO)
     # Each run holds a socket, and the usual soft limit is 1,024.

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import re
-from contextlib import AsyncExitStack
 from contextvars import ContextVar
 
 from cosmo_deerflow.host.host import Host
-from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.settings.loading import load_settings
 from tests.harness.callers import calling, orchestrating, until
 
@@ -24,7 +22,7 @@ class EmbeddedHost(logging.Handler):
         self.owner, self.namespace = self.settings.owner, self.settings.namespace
         self.nats_url = settings["nats_url"]
         self.log = ""
-        self._synadia = synadia
+        self._given, self._synadia = settings, synadia
         self._stopping = asyncio.Event()
 
     def emit(self, record):
@@ -52,10 +50,7 @@ class EmbeddedHost(logging.Handler):
         logging.getLogger("cosmo_deerflow").setLevel(logging.INFO)
         logging.getLogger().addHandler(self)
         try:
-            async with AsyncExitStack() as stack:
-                neuron = not self._synadia or bool(self.settings.namespace or self.settings.synapse)
-                self.host = Host(Process(self.settings, stack))
-                await self.host.start(synadia=self._synadia, neuron=neuron)
+            async with Host.serve(synadia=self._synadia, **self._given) as self.host:
                 started.set_result(None)
                 await self._stopping.wait()
         finally:

@@ -1,9 +1,15 @@
+import os
+from contextlib import AsyncExitStack
+
 import pytest
 
+from cosmo_deerflow.testing import StandInGateway
+from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_TOKEN, TOKEN, GatewayAt
 from tests.harness.processes import ROOT, NatsServer
 from tests.harness.signing import NatsUser, new_nkey
 
 CALLERS = ("alice", "bob", "carol")
+MEMORY_URL = os.environ.get("TEST_DEERFLOW_MEMORY_URL", "")
 
 
 @pytest.fixture
@@ -14,3 +20,44 @@ def team_nats(nats_210):
     with NatsServer("-c", ROOT / "deploy/nats-team.conf", program=nats_210, env=env) as server:
         server.users = {name: NatsUser.saved(name, *pair, server.url) for name, pair in keys.items()}
         yield server
+
+
+@pytest.fixture(params=["stand-in", *(["real"] if MEMORY_URL else [])])
+async def deerflow(request):
+    """DeerFlow 2.1 as it comes: with a login, and with memory on."""
+    if request.param == "real":
+        yield GatewayAt(MEMORY_URL, REAL_LOGIN, is_real=True, token=REAL_TOKEN)
+        return
+    async with StandInGateway(login=LOGIN, internal_token=TOKEN, memory=True, progress_s=0) as standin:
+        yield GatewayAt(standin.url, LOGIN, token=TOKEN)
+
+
+class Team:
+    """Hosts and stock callers on the recipe's NATS."""
+
+    def __init__(self, nats, deerflow, embed_host, stack):
+        self.nats, self.deerflow = nats, deerflow
+        self._embed_host, self._stack = embed_host, stack
+
+    def listed(self, **limits):
+        """`callers` for all three, with any fields for some of them."""
+        return {name: {"key": self.nats.users[name].key, **limits.get(name, {})} for name in CALLERS}
+
+    async def host(self, **settings):
+        """By default it has the token, and no login."""
+        defaults = {"deerflow_token": self.deerflow.token, "deerflow_username": None, "deerflow_password": None}
+        return await self._embed_host(
+            self.deerflow, nats_context=self.nats.users["host"].context, **defaults | settings
+        )
+
+    async def caller(self, name, signed=True):
+        return await self._stack.enter_async_context(self.nats.users[name].calling(signed=signed))
+
+
+@pytest.fixture
+async def team(team_nats, deerflow, embed_host, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 0.3)
+    monkeypatch.setattr("cosmo_deerflow.jobs.quotas.POLL_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.runs.memory.ERASE_AGAIN_S", (0.5, 2, 5))
+    async with AsyncExitStack() as stack:
+        yield Team(team_nats, deerflow, embed_host, stack)

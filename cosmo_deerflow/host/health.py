@@ -1,0 +1,89 @@
+"""Whether a host can work, asked of DeerFlow again and again."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, Unreachable
+from cosmo_deerflow.host.checks import require_assistants, require_search
+from cosmo_deerflow.runs.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+CHECK_EVERY_S = 5
+CHECK_TIMEOUT_S = 5
+LEAST_GAP_S = 0.5
+# Outcomes that are a reason to check at once.
+SUSPECT = frozenset({"login_failed", "unreachable", "gateway_error"})
+
+
+class Health:
+    """What keeps this host from working, if anything. After each check, `listeners` hear whether it can."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.private = False  # whether callers must not share a memory
+        self.problem: BridgeError | None = Unreachable("DeerFlow has not been asked yet")
+        self.listeners: list[Callable[[bool], Awaitable[None]]] = []
+        self._runtime = runtime
+        self._logged: str | None = None
+        self._setup_checks = [require_search, require_assistants]
+        self._due = asyncio.Event()
+        runtime.on_failure.append(lambda _, code: self._suspect(code))
+        runtime.on_run.append(lambda run: self._suspect(run.outcome))
+
+    @property
+    def reachable(self) -> bool:
+        """DeerFlow answers, and takes our credentials."""
+        return self.problem is None or isinstance(self.problem, Forbidden)
+
+    async def check(self) -> None:
+        try:
+            async with asyncio.timeout(CHECK_TIMEOUT_S):
+                await self._runtime.accounts.check()
+                if self.private:
+                    await self._runtime.accounts.require_private()
+            self.problem = None
+        except BridgeError as error:
+            self.problem = error
+        except TimeoutError:
+            self.problem = Unreachable(f"DeerFlow at {self._runtime.settings.deerflow_origin} does not answer")
+
+    async def report(self) -> None:
+        """Logs a change, and tells the listeners."""
+        code = self.problem.code if self.problem else None
+        if code != self._logged:
+            self._logged = code
+            if self.problem:
+                log.warning("%s; until that is put right, prompts go to other replicas, or fail", self.problem)
+            else:
+                log.info("DeerFlow takes our work again")
+        for listener in self.listeners:
+            await listener(self.problem is None)
+
+    async def check_setup(self) -> None:
+        """Once, when DeerFlow first answers. Ordinary prompts work despite these, so they are warnings."""
+        with suppress(BridgeError, TimeoutError):  # left for the next time
+            while self._setup_checks and not self.problem:
+                try:
+                    await asyncio.wait_for(self._setup_checks[0](self._runtime), CHECK_TIMEOUT_S)
+                except BadSetting as error:
+                    log.warning("%s", error)
+                del self._setup_checks[0]
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(LEAST_GAP_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), CHECK_EVERY_S - LEAST_GAP_S)
+            self._due.clear()
+            try:
+                await self.check()
+                await self.report()
+                await self.check_setup()
+            except Exception:  # the outer edge of a task that must go on
+                log.exception("a health check failed")
+
+    def _suspect(self, outcome: str) -> None:
+        if outcome in SUSPECT:
+            self._due.set()
