@@ -1,8 +1,11 @@
 """DeerFlow as a Neuron: dict in, service, dict out."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
+from uuid import UUID
 
 from cosmonapse import Dendrite
 
@@ -11,20 +14,39 @@ from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import BridgeError, TooLarge
 from cosmo_deerflow.jobs.service import JobService
-from cosmo_deerflow.model import questions
-from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Text
-from cosmo_deerflow.model.requests import QuestionLink, Request, RequestContext, ResultRequest, RunRequest
-from cosmo_deerflow.model.results import Answer, Result
+from cosmo_deerflow.model import ids, questions
+from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event, RunStarted, Text, ToolCall, ignore
+from cosmo_deerflow.model.requests import (
+    JobRef,
+    QuestionLink,
+    Request,
+    RequestContext,
+    ResultRequest,
+    RunRequest,
+    StopRequest,
+)
+from cosmo_deerflow.model.results import Answer, Detached, Result
 from cosmo_deerflow.model.tool_calls import refuse_tool_call
 from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import slug
 from cosmo_deerflow.settings.keywords import AllKeywords
-from cosmo_deerflow.settings.loading import Settings, load_settings, take_settings
-from cosmo_deerflow.synapse.axon import StreamingAxon, keep_answers_as_text
-from cosmo_deerflow.synapse.context import TaskContext, current_context
+from cosmo_deerflow.settings.loading import Settings, load_settings
+from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, AxonKeywords, StreamingAxon, TextNeuron, split_keywords
+from cosmo_deerflow.synapse.context import (
+    IS_QUESTION,
+    TaskContext,
+    current_context,
+    files_note,
+    is_repairable,
+    refuse_bare_permission,
+    repair_prompt,
+    with_context,
+)
 from cosmo_deerflow.synapse.inputs import read_request
-from cosmo_deerflow.synapse.outputs import Json, write_error, write_result
+from cosmo_deerflow.synapse.outputs import Json, read_result, write_error, write_result
+from cosmo_deerflow.synapse.policy import ToolGuard
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
+from cosmo_deerflow.usage import Usage
 
 CAPABILITIES = ("research", "deerflow")
 
@@ -33,7 +55,7 @@ def namespace_scope(namespace: str, neuron_id: str) -> str:
     return f"cosmonapse.{namespace}.{neuron_id}"
 
 
-def axon_defaults() -> dict[str, Any]:
+def axon_defaults() -> AxonKeywords:
     """How DeerFlow appears in a registry. Replicas must agree, or a routed TASK runs on each."""
     return {"capabilities": list(CAPABILITIES), "version": __version__}
 
@@ -43,28 +65,19 @@ def events_name(settings: Settings, namespace: str) -> str:
     return f"{settings.agent}.{slug(settings.owner or namespace) or 'default'}"
 
 
-class ServiceNeuron:
+class ServiceNeuron(TextNeuron):
     """A JobService as a Neuron. `size` is the Synapse's limit, for when a stock Axon hides it."""
 
     def __init__(self, service: JobService, size: SizeLimit = DEV) -> None:
         self.service = service
         self._size = size
 
-    async def __call__(self, input: dict[str, Any], context: list[Any] | None = None) -> dict[str, Any]:
+    async def __call__(self, input: Mapping[str, object], context: list[object] | None = None) -> dict[str, Any]:
         task = current_context(self._size)
-        # The adapter passes a question's handle back with its answer. An orchestrator need not.
-        link = None if task.caller else QuestionLink(task.asks, task.answers, task.finalize)
-        request_context = replace(task.request_context(), link=link)
         try:
-            request = await self._read(input, task, request_context)
-            result = await self.service.handle(request, request_context)
-            if isinstance(request, RunRequest) and request.is_chat and isinstance(result, Answer):
-                result = await _as_chat(result, request, task)
-            return _fitted(result, task.size)
+            return task.note_reply(await self._reply(input, context, task))
         except BridgeError as error:
-            return write_error(error)
-        finally:
-            task.finalize |= bool(link and link.finalize)
+            return task.note_reply(write_error(error))
 
     def stopped(self, trace_id: str) -> None:
         self.service.stopped(trace_id)
@@ -73,30 +86,133 @@ class ServiceNeuron:
         await self.service.drain()
         await self.service.runtime.aclose()
 
-    async def _read(self, input: object, task: TaskContext, context: RequestContext) -> Request:
+    async def _reply(self, input: Mapping[str, object], fetched: object, task: TaskContext) -> Json:
+        # The adapter passes a question's handle back with its answer. An orchestrator need not.
+        link = None if task.caller else QuestionLink(task.asks, task.answers, task.finalize)
+        context, earlier = replace(task.request_context(), link=link), task.sent_back(input)
+        if earlier and not is_repairable(input, earlier):
+            return earlier
         try:
             refuse_tool_call(task.trace_id, task.caller.via if task.caller else ())
             await self.service.start()
-            request = read_request(input, task.context_ref)
+            request = _read(input, fetched, task, is_repair=earlier is not None)
         except BridgeError as error:
             self.service.runtime.report_failure(task.trace_id, context.caller, error)
             raise
-        if isinstance(request, RunRequest | ResultRequest) and request.stream is None and task.caller:
-            request = replace(request, stream=task.caller.stream)
-        # Every ChatReceptor user who gives no session is in the one named "default".
-        if isinstance(request, RunRequest) and request.is_chat and task.context_ref not in (None, "default"):
-            return replace(request, conversation=request.conversation or f"chat:{task.context_ref}")
+        before = read_result(request, earlier) if earlier else None
+        if earlier and isinstance(request, RunRequest) and isinstance(before, Answer):
+            budget = request.token_budget or self.service.runtime.settings.token_budget
+            if not (repair := _repair(request, before, input.get("repair"), budget)):
+                return earlier
+            request = repair
+        try:
+            result = await _ToolWatch(self.service, context, ToolGuard(task.max_tool_calls)).handle(request)
+        finally:
+            task.finalize |= bool(link and link.finalize)
+        if isinstance(result, Answer):
+            result = _repaired(result, before) if isinstance(before, Answer) else result
+            if isinstance(request, RunRequest) and request.is_chat:
+                return await _as_chat(result, request, task)
+        return _fitted(result, task.size)
+
+
+class _ToolWatch:
+    """One request, whose job is stopped at the first tool call that the Axon's Glia card denies."""
+
+    def __init__(self, service: JobService, context: RequestContext, guard: ToolGuard) -> None:
+        self._service = service
+        self._context = context
+        self._guard = guard
+        self._handle: str | None = None
+        self._denial: BridgeError | None = None
+
+    async def handle(self, request: Request) -> Result:
+        if not self._guard.is_active:
+            return await self._service.handle(request, self._context)
+        try:
+            result = await self._service.handle(request, replace(self._context, emit=self._check))
+        except BridgeError as error:
+            raise self._denied(error.conversation, error.usage) or error from None
+        if isinstance(result, Answer) and (denial := self._denied(result.ids.conversation, result.total_usage)):
+            raise denial
+        if isinstance(result, Detached):
+            self._context = replace(self._context, emit=ignore, link=None)
+            self._service.runtime.tasks.spawn(self._watch(result.ids.handle))
+        return result
+
+    async def _watch(self, handle: str) -> None:
+        with suppress(BridgeError):  # how the job ends is for its caller to learn
+            await self.handle(ResultRequest(JobRef(handle)))
+
+    async def _check(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, RunStarted):
+                self._handle = event.handle
+            elif isinstance(event, ToolCall) and not self._denial and (denial := await self._guard.denial(event)):
+                self._denial = denial
+                stop = self._service.handle(StopRequest(JobRef(self._handle)), self._context)
+                self._service.runtime.tasks.spawn(stop)
+        await self._context.emit(events)
+
+    def _denied(self, conversation: str | None, usage: Usage | None) -> BridgeError | None:
+        if denial := self._denial:
+            denial.handle, denial.conversation, denial.usage = self._handle, conversation, usage
+        return denial
+
+
+def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool) -> Request:
+    refuse_bare_permission(input, "DeerFlowAxon")
+    if is_repair and isinstance(input, dict):
+        input = {name: value for name, value in input.items() if name != "repair"}
+    request = read_request(input, task.context_ref)
+    if task.owns_input and isinstance(input, dict):
+        input.clear()  # a prompt may wait for long, and the TASK would hold its files a second time, in base64
+    if isinstance(request, RunRequest | ResultRequest) and request.stream is None and task.caller:
+        request = replace(request, stream=task.caller.stream)
+    if not isinstance(request, RunRequest):
         return request
+    # Every ChatReceptor user who gives no session is in the one named "default".
+    if request.is_chat and task.context_ref not in (None, "default"):
+        request = replace(request, conversation=request.conversation or f"chat:{task.context_ref}")
+    return request if request.reply or is_repair else replace(request, prompt=with_context(request.prompt, fetched))
 
 
-async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Answer:
-    """A ChatReceptor would show a CLARIFICATION as raw JSON."""
-    if answer.question is None:
-        return answer
-    addition = (MESSAGE_SEPARATOR if answer.text else "") + questions.render(answer.question)
-    if request.stream:
+def _repair(request: RunRequest, before: Answer, reason: object, budget: int | None) -> RunRequest | None:
+    """The next turn of the conversation whose answer the Axon sent back, if there can be one.
+
+    With no `reason`, the Axon's own `repairs` hook has written the prompt.
+    """
+    prompt = repair_prompt(reason) if reason else request.prompt
+    left = budget and budget - before.total_usage.total_tokens
+    # The answer to a question does not hold the schema that its job was started with.
+    if not prompt or (left is not None and left <= 0) or (before.data and request.output_schema is None):
+        return None
+    # A keyed TASK that is sent again joins its repairs too.
+    key = request.key and str(UUID(ids.digest("repair", before.ids.handle, prompt)))
+    afresh = replace(request, reply=None, history=(), attachments=(), objects=())
+    return replace(afresh, prompt=prompt, conversation=before.ids.conversation, key=key, token_budget=left)
+
+
+def _repaired(answer: Answer, before: Answer) -> Answer:
+    """The caller saw nothing of the answer before, so its cost and its files belong to this one."""
+    names = {file.filename for file in answer.files}
+    files = (*(file for file in before.files if file.filename not in names and file.data is not None), *answer.files)
+    usage, total_usage = before.usage + answer.usage, before.total_usage + answer.total_usage
+    return replace(answer, files=files, usage=usage, total_usage=total_usage)
+
+
+async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Json:
+    """A ChatReceptor shows only `response`, and a CLARIFICATION as raw JSON."""
+    addition = files_note([file.filename for file in answer.files])
+    if answer.question:
+        addition += MESSAGE_SEPARATOR + questions.render(answer.question)
+    addition = addition if answer.text else addition.lstrip()
+    if addition and request.stream:
         await task.emit([Text(addition)])
-    return replace(answer, text=answer.text + addition, question=None)
+    reply = _fitted(replace(answer, text=answer.text + addition, question=None), task.size)
+    if answer.question and isinstance(meta := reply["meta"], dict):
+        meta[IS_QUESTION] = True
+    return reply
 
 
 def _fitted(result: Result, size: SizeLimit) -> Json:
@@ -156,22 +272,29 @@ class DeerFlowNeuron(ServiceNeuron):
         return JobService(self._runtime, scope, events_name=events_name(self._settings, namespace))
 
 
-keep_answers_as_text(DeerFlowNeuron)
-
-
 class DeerFlowAxon(StreamingAxon):
     """DeerFlow on any Dendrite, with progress signals, concurrent TASKs and replicas.
 
-    Keywords that are settings go to the Neuron, and the rest, such as `glia`, to the Axon.
+    Keywords that are settings go to the Neuron, and the rest, such as `glia`, to the Axon. Conversations, keys
+    and handles belong to the namespace and the id, or else to all Axons and Neurons with the same `scope`.
     """
 
-    def __init__(self, *, neuron_id: str = "deerflow", config_file: str | Path | None = None, **keywords: Any) -> None:
-        settings = take_settings(keywords)
-        self.neuron = DeerFlowNeuron(config_file=config_file, neuron_id=neuron_id, **settings)
-        super().__init__(neuron_id=neuron_id, neuron=self.neuron, **axon_defaults() | keywords)
+    def __init__(
+        self,
+        *,
+        neuron_id: str = "deerflow",
+        scope: str | None = None,
+        config_file: str | Path | None = None,
+        **keywords: Unpack[AxonAndSettingKeywords],
+    ) -> None:
+        axon, settings = split_keywords(keywords)
+        self._scope = scope
+        self.neuron = DeerFlowNeuron(scope=scope or "", config_file=config_file, neuron_id=neuron_id, **settings)
+        super().__init__(neuron_id=neuron_id, neuron=self.neuron, **axon_defaults() | axon)
         self.on_connect(lambda _: self.neuron.service.start())
 
     def attach_to(self, dendrite: Dendrite) -> None:
         super().attach_to(dendrite)
-        scope = namespace_scope(dendrite.namespace, self.neuron_id)
-        self.neuron.service = self.neuron._service(scope, dendrite.namespace)
+        if not self._scope:
+            scope = namespace_scope(dendrite.namespace, self.neuron_id)
+            self.neuron.service = self.neuron._service(scope, dendrite.namespace)

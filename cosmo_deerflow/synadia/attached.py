@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from contextlib import AsyncExitStack
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, Unpack
@@ -33,7 +32,17 @@ from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synadia.codes import relayed_error, status_of
 from cosmo_deerflow.synadia.remote import ChunkStream, NoAgent, RemoteAgent, full_address
 from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, StreamingAxon, TextNeuron, split_keywords
-from cosmo_deerflow.synapse.context import VIA, TaskContext, current_context, files_note, repair_prompt, with_context
+from cosmo_deerflow.synapse.context import (
+    IS_QUESTION,
+    VIA,
+    TaskContext,
+    current_context,
+    files_note,
+    is_repairable,
+    refuse_bare_permission,
+    repair_prompt,
+    with_context,
+)
 from cosmo_deerflow.synapse.inputs import PROMPT_SPELLINGS
 from cosmo_deerflow.synapse.outputs import Json, write_error, write_file
 from cosmo_deerflow.synapse.policy import ToolGuard
@@ -43,8 +52,6 @@ from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 REDISCOVER_S = 60
 MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_CHARS = 1024, 128 << 20
 _OURS = {*PROMPT_SPELLINGS, "messages", "attachments", "stream", "clarification", "repair", VIA}
-_LAST: ContextVar[tuple[str, Json] | None] = ContextVar("last_reply", default=None)
-"""The trace and the reply of the call before this one, which the repair loop may send back."""
 
 
 @dataclass(eq=False)
@@ -103,8 +110,7 @@ class AttachedAgent(TextNeuron):
                 raise TooLarge(f"The agent's reply is larger than this Synapse carries ({task.size.limit} bytes)")
         except BridgeError as error:
             reply = write_error(error)
-        _LAST.set((task.trace_id, reply))
-        return reply
+        return task.note_reply(reply)
 
     async def __aenter__(self) -> Self:
         return self
@@ -134,12 +140,10 @@ class AttachedAgent(TextNeuron):
     async def _serve(self, task: TaskContext, input: object, context: object) -> Json:
         if not isinstance(input, dict):
             raise BadInput('The input must be an object, such as {"prompt": "..."}')
-        if "permission" in input and not _prompt_of(input):
-            raise BadInput("A stock Axon drops the TASK that its card escalates: host the agent on a SynadiaAxon")
-        last = _LAST.get()
-        if earlier := task.reply or (last[1] if last and last[0] == task.trace_id and "repair" in input else None):
-            if "response" not in earlier or "clarification" in input or input.get("action") or _is_question(earlier):
-                return earlier  # only an answer can be put right: all else would be done twice
+        refuse_bare_permission(input, "SynadiaAxon")
+        if earlier := task.sent_back(input):
+            if "clarification" in input or not is_repairable(input, earlier):
+                return earlier
             input = _repair_input(input, earlier)
         is_chat = "message" in input and ("history" in input or task.context_ref is not None)
         call, answer = self._answered(task, input, is_chat)
@@ -204,7 +208,7 @@ class AttachedAgent(TextNeuron):
                 await call.closing.aclose()
 
     async def _relay(self, task: TaskContext, call: _Call) -> Ending:
-        guard = ToolGuard()
+        guard = ToolGuard(task.max_tool_calls)
         while not isinstance(item := await call.stream.next(), Ending):
             if isinstance(item, ToolCall) and (denial := await guard.denial(item)):
                 raise denial
@@ -242,7 +246,7 @@ class AttachedAgent(TextNeuron):
             ]
             call.shown, call.chat = len(text), (told if isinstance(told := chat.get("history"), list) else []) + turn
             self._remember(call, (None, task.context_ref or ""))
-            meta: Json = {"agent": self.address, "artifacts": context.get("attachments", []), "is_question": True}
+            meta: Json = {"agent": self.address, "artifacts": context.get("attachments", []), IS_QUESTION: True}
             return {"response": shown, "meta": meta}
         context = {
             "response": text[-2000:],
@@ -308,10 +312,6 @@ class SynadiaAxon(StreamingAxon):
         axon, settings = split_keywords(keywords)
         self.neuron = SynadiaNeuron(address, nc=nc, sign=sign, config_file=config_file, **settings)
         super().__init__(neuron_id=neuron_id, neuron=self.neuron, **axon)
-
-
-def _is_question(reply: Json) -> bool:
-    return isinstance(meta := reply.get("meta"), dict) and meta.get("is_question") is True
 
 
 def _no_question() -> NotFound:

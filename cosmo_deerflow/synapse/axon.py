@@ -81,9 +81,6 @@ class TextNeuron:
         privates.keep_answers_as_text(cls)
 
 
-keep_answers_as_text = privates.keep_answers_as_text
-
-
 class _Hosted:
     """The `neuron_fn` of a StreamingAxon."""
 
@@ -131,6 +128,7 @@ class StreamingAxon(Axon):
         self.on_connect(self._listen)
 
     def attach_to(self, dendrite: Dendrite) -> None:
+        policy.refuse_tool_rules(self.glia)  # `attach_axon` may have given it another card
         super().attach_to(dendrite)
         self._synapse = ConcurrentSynapse.install(dendrite, self)
         self._synapse.on_stop.append(self._neuron.stopped)
@@ -170,6 +168,8 @@ class StreamingAxon(Axon):
         context = TaskContext(
             trace_id=task.trace_id,
             size=size,
+            task_id=task.id,
+            max_tool_calls=policy.max_tool_calls(self.glia, self.dendrite.glia),
             emit=progress.emit,
             caller=self._caller(task),
             owns_input=self._private,

@@ -1,20 +1,23 @@
 """What a Neuron may know of the TASK that it serves. cosmonapse passes it only the input."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from cosmonapse.envelope import ambient_trace, new_trace_id
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Emit, ignore
 from cosmo_deerflow.model.requests import MAX_PROMPT_CHARS, Caller, RequestContext
+from cosmo_deerflow.synapse.outputs import Json
 from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
 VIA = "cosmo_via"
 """The envelope field that lists the agents and traces which a prompt has come through."""
+IS_QUESTION = "is_question"
+"""The field of `meta` that marks a question which a chat is shown as text."""
 CALLER_GONE = "caller_gone"
 """The STOP reason for a caller who vanished: the run is cancelled unless another follows it."""
 _NOT_WISHED = (CALLER_GONE, "retry", "part_lost", "shutting_down", "overloaded", "timed_out", "unreachable")
@@ -45,6 +48,7 @@ class TaskContext:
 
     trace_id: str
     size: SizeLimit
+    task_id: str | None = None
     emit: Emit = ignore
     caller: SynadiaMeta | None = None
     owns_input: bool = False  # nobody else reads the input, so the Neuron may empty it once it is parsed
@@ -53,12 +57,9 @@ class TaskContext:
     answers: str | None = None  # the id of the CLARIFICATION that this TASK answers
     asks: str | None = None  # the id that a CLARIFICATION from this TASK will have
     stop_reason: Callable[[], object] = field(default=lambda: None)
+    max_tool_calls: int | None = None
     failure: BridgeError | None = None  # why the Neuron must not be called
-    reply: dict[str, JsonValue] | None = None  # of the call before this one
-
-    @property
-    def may_choose_keys(self) -> bool:
-        return not self.owns_input or bool(self.sender)
+    reply: Json | None = None  # of the call before this one
 
     @property
     def sender(self) -> str:
@@ -76,18 +77,42 @@ class TaskContext:
             text_chars=max(self.size.text_chars - 500, 1),
             pushes_partial=meta is not None,
             caller_vanished=lambda: self.stop_reason() in _NOT_WISHED,
+            confirm_caller=CONFIRM_CALLER.get() if self.owns_input else _is_there,
         )
+
+    def sent_back(self, input: object) -> Json | None:
+        """Our reply to this TASK, if its Axon's repair loop is calling again. A stock Axon shows that by `repair`."""
+        task_id, reply = _LAST_REPLY.get()
+        is_repair = isinstance(input, dict) and "repair" in input and task_id is not None and task_id == self.task_id
+        return self.reply or (reply if is_repair else None)
+
+    def note_reply(self, reply: Json) -> Json:
+        if self is not CURRENT.get():
+            _LAST_REPLY.set((self.task_id, reply))
+        return reply
 
 
 CURRENT: ContextVar[TaskContext | None] = ContextVar("cosmo_deerflow_task", default=None)
+_LAST_REPLY: ContextVar[tuple[str | None, Json | None]] = ContextVar("last_reply", default=(None, None))
 
 
 def current_context(size_on_stock_axon: SizeLimit) -> TaskContext:
     """The TaskContext that our Axon set. A stock Axon gives only the trace, and a direct call nothing."""
-    if task := CURRENT.get():
-        return task
-    trace = ambient_trace()
-    return TaskContext(trace[0], size_on_stock_axon) if trace else TaskContext(new_trace_id(), UNLIMITED)
+    if (trace := ambient_trace()) is None:
+        return TaskContext(new_trace_id(), UNLIMITED)
+    task = CURRENT.get()  # on a Synapse in this process, it may be inherited from another TASK
+    return task if task and task.task_id == trace[1] else TaskContext(trace[0], size_on_stock_axon, trace[1])
+
+
+def is_repairable(input: Mapping[str, object], reply: Json) -> bool:
+    """Only an answer can be put right. A question, an error or an action would just be done twice."""
+    is_question = isinstance(meta := reply.get("meta"), dict) and meta.get(IS_QUESTION) is True
+    return "response" in reply and not is_question and input.get("action") in (None, "run")
+
+
+def refuse_bare_permission(input: object, axon: str) -> None:
+    if isinstance(input, dict) and input.keys() == {"permission"}:
+        raise BadInput(f"Nothing here waits for that permission: only a {axon} keeps a TASK that its card escalates")
 
 
 def with_context(prompt: str, context: object) -> str:

@@ -24,26 +24,34 @@ def refuse_tool_rules(card: Glia | None) -> None:
     """Refuses a card that is plainly meant to keep tools from running."""
     if not (card and card.mode is Mode.ENFORCE):
         return
-    rules = [
-        f"rule {quoted(rule.id)}"
-        for rule in (card.artifact.rules if card.artifact else [])
-        if rule.decision is not Decision.ALLOW and (rule.tools or (rule.types and rule.types <= _TOOL_SIGNALS))
-    ]
-    for rule in rules + ["max_tool_calls"] * (card.limits.max_tool_calls is not None):
-        raise BadSetting(f"The Glia card's {rule} cannot be enforced: the agent calls its tools itself").then(
-            "Take the tool out of the agent's own config, or give this Axon a card without that"
-        )
+    for rule in card.artifact.rules if card.artifact else []:
+        if rule.decision is not Decision.ALLOW and (rule.tools or (rule.types and rule.types <= _TOOL_SIGNALS)):
+            raise BadSetting(f"The Glia rule {quoted(rule.id)} cannot be enforced: the agent calls tools itself").then(
+                "Take the tool out of the agent's own config, and give this Axon a card without that rule"
+            )
+
+
+def max_tool_calls(*cards: Glia | None) -> int | None:
+    limits = (card.limits.max_tool_calls for card in cards if card and card.mode is Mode.ENFORCE)
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 class ToolGuard:
     """The check of an agent's tool calls against the card of the Axon that it runs on, as they are made."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_calls: int | None) -> None:
         self._gate = gate = current_caller_gate()
-        self.is_active = bool(gate and gate.card.declares(Direction.OUTBOUND, SignalType.TOOL_CALL))
+        self._max_calls = max_calls
+        self._calls = 0
+        self.is_active = max_calls is not None or bool(
+            gate and gate.card.declares(Direction.OUTBOUND, SignalType.TOOL_CALL)
+        )
 
     async def denial(self, call: ToolCall) -> Forbidden | None:
         """An escalation is a denial too, since the call cannot be held back."""
+        self._calls += 1
+        if self._max_calls is not None and self._calls > self._max_calls:
+            return _denied(call, f"max_tool_calls is {self._max_calls}")
         if gate := self._gate:
             signal = Signal(
                 type=SignalType.TOOL_CALL,
@@ -55,10 +63,14 @@ class ToolGuard:
             try:
                 await gate.outbound(signal)
             except PolicyRefusal as refusal:
-                return Forbidden(f"Refused by policy: the agent called {quoted(call.name)}: {refusal.reason}").then(
-                    "The run was stopped, but that call may have been made"
-                )
+                return _denied(call, refusal.reason)
         return None
+
+
+def _denied(call: ToolCall, reason: str) -> Forbidden:
+    return Forbidden(f"Refused by policy: the agent called {quoted(call.name)}: {reason}").then(
+        "The run was stopped, but that call may have been made"
+    )
 
 
 @dataclass(slots=True)
