@@ -32,8 +32,8 @@ class Team:
             "notes": {"engram": "notes"},
             "no_neuron": {"neuron": "nobody"},
             "no_agent": {"agent": f"nobody.{self.name}"},
-            "no_effector": {"effector": "nobody", "tool": "add", "timeout_s": 0.2},
-            "no_engram": {"engram": "nobody", "timeout_s": 0.2},
+            "no_effector": {"effector": "nothing", "tool": "add", "timeout_s": 0.2},
+            "no_engram": {"engram": "nothing", "timeout_s": 0.2},
         }
 
     async def pricing(self, input, context):

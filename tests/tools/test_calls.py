@@ -53,8 +53,8 @@ async def test_each_failure_is_an_error_that_names_its_cause(server, team, monke
     failures = [
         ("no_neuron", {"prompt": "x"}, "'nobody' is absent"),
         ("no_agent", {"prompt": "x"}, "No Synadia agent answers at nobody."),
-        ("no_effector", {}, "No answer from the effector nobody in 0.2 s"),
-        ("no_engram", {"query": "x"}, "No answer from the engram nobody in 0.2 s"),
+        ("no_effector", {}, "No answer from the effector nothing in 0.2 s"),
+        ("no_engram", {"query": "x"}, "No answer from the engram nothing in 0.2 s"),
         ("helper", {"prompt": "fail"}, "out of coffee"),
         ("divide", {"a": 1, "b": 0}, "division by zero"),
         ("pricing", {"company": 5}, "at $.company: 5 is not of type 'string'"),
