@@ -25,12 +25,14 @@ from cosmo_deerflow.errors import (
     NotFound,
     RunCancelled,
     TimedOut,
+    TooLarge,
     first_problem,
 )
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.questions import Question
-from cosmo_deerflow.model.requests import FileRequest, JobRef, Reply, ResultRequest, RunRequest, StopRequest
-from cosmo_deerflow.model.results import Answer, Detached, FilePiece, Source, Stopped, TextPiece
+from cosmo_deerflow.model.requests import FileRequest, JobRef, Reply, Request, ResultRequest, RunRequest, StopRequest
+from cosmo_deerflow.model.results import Answer, Data, Detached, FilePiece, Result, Source, Stopped, TextPiece
+from cosmo_deerflow.synapse.outputs import read_result
 from cosmo_deerflow.usage import Usage
 
 T = TypeVar("T", covariant=True, default=JsonValue)
@@ -114,6 +116,7 @@ class Job(Generic[T]):
         self._follower = follower
         self._watcher = watcher
         self._output = output
+        self._schema = prompt.request.output_schema if prompt else output.json_schema() if output else None
         self._prompt = prompt
         self._is_attached = prompt is not None and not prompt.request.detach
         self._latest: Answer | None = None
@@ -190,7 +193,7 @@ class Job(Generic[T]):
                 files.append(await self._piece(first.ids.handle, name, 0))
             except NotFound:
                 missing.append(name)
-        return self._result(Answer(first.ids, "".join(parts), files=tuple(files), missing_files=tuple(missing)), None)
+        return self._result(Answer(first.ids, text, files=tuple(files), missing_files=tuple(missing)), None)
 
     async def wait(self, pacer: Pacer | None = None) -> None:
         """Waits as `result` does, and leaves the job's failure or question for `result` to raise."""
@@ -204,7 +207,7 @@ class Job(Generic[T]):
             return None
         on_event = on_event or self._watcher.on_event
         request = replace(prompt.request, key=await self._follower.wire_key(), stream=on_event is not None)
-        reply = await self._follower.send(request, on_event, prompt.files)
+        reply = await self._send(request, on_event, prompt.files)
         return None if isinstance(reply, Detached) else expect(Answer, reply)
 
     async def _follow(self, watcher: Watcher, *, afresh: bool = False) -> JobResult[T]:
@@ -215,7 +218,7 @@ class Job(Generic[T]):
     async def _fetch(self, watcher: Watcher) -> Answer:
         """What the job next says or asks."""
         request = ResultRequest(await self._follower.ref(), stream=watcher.on_event is not None)
-        fetch = partial(self._follower.send, request, watcher.on_event)
+        fetch = partial(self._send, request, watcher.on_event)
         return expect(Answer, await (watcher.pacer.follow(self.id, fetch) if watcher.pacer else fetch()))
 
     async def _finish(self, turn: Answer, watcher: Watcher) -> JobResult[T]:
@@ -238,7 +241,7 @@ class Job(Generic[T]):
         # An attached run ends with its caller, which a job that was started to outlive its caller must not.
         on_event = watcher.on_event if self._is_attached else None
         request = RunRequest(reply=reply, detach=not self._is_attached, stream=on_event is not None)
-        result = await self._follower.send(checked(request), on_event, checked_uploads(files))
+        result = await self._send(checked(request), on_event, checked_uploads(files))
         return await self._fetch(watcher) if isinstance(result, Detached) else expect(Answer, result)
 
     def _data(self, answer: Answer) -> T:
@@ -273,6 +276,35 @@ class Job(Generic[T]):
             answer.ids.job_id,
             answer.data is not None,
         )
+
+    async def _text(self) -> tuple[TextPiece, str]:
+        """The first piece of the job's text, and all of it."""
+        ref = await self._follower.ref()
+        first = expect(TextPiece, await self._follower.send(FileRequest(ref)))
+        parts, offset = [first.text], len(first.text)
+        while offset < first.size:
+            piece = expect(TextPiece, await self._follower.send(FileRequest(ref, offset=offset)))
+            if piece.size != first.size or not piece.text:
+                raise PartLost("The job's text changed while it was being fetched")
+            parts.append(piece.text)
+            offset += len(piece.text)
+        return first, "".join(parts)
+
+    async def _send(self, request: Request, on_event: OnProgress | None, files: Sequence[Upload] = ()) -> Result:
+        """The reply to `request`, put together from pieces if it is larger than a signal."""
+        try:
+            return await self._follower.send(request, on_event, files)
+        except TooLarge as error:
+            if error.rest is None:
+                raise
+            answer = replace(expect(Answer, read_result(request, error.rest)), text=(await self._text())[1])
+            if not error.rest.get("data_in_text"):
+                return answer
+            from cosmo_deerflow.schemas import read_data  # late: few callers ever need jsonschema
+
+            if self._schema is None or not isinstance(data := await read_data(self._schema, answer.text), Data):
+                raise error.then("Give the job its `output`, and the data is read from the text") from None
+            return replace(answer, data=data)
 
     async def _piece(self, handle: str, name: str, offset: int) -> File:
         return expect(FilePiece, await self._follower.send(FileRequest(JobRef(handle), name, offset))).file

@@ -164,7 +164,7 @@ async def test_a_cut_answer_exits_1_and_gives_its_text_and_files_but_not_to_the_
     assert "not the whole answer:\nIt began\nerror: " in ran.err
     end = records.records[-1]
     assert (end["outcome"], end["code"], end["answer"], end["partial"]) == ("failed", "INCOMPLETE", None, "It began")
-    assert (await piped(*ask, "--continue", ran.after("--continue"), "go on")).code == 0
+    assert (await piped(*ask, "--continue", ran.after("--continue"), "@tokens 1")).code == 0
 
 
 async def test_an_interrupted_queued_prompt_never_runs(standin, embed_host):

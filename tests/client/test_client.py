@@ -1,6 +1,7 @@
 """`Client` gives the same results and errors over NATS and over a Dendrite."""
 
 import asyncio
+import json
 import os
 import secrets
 from contextlib import aclosing
@@ -50,8 +51,8 @@ async def test_a_run_gives_its_text_files_and_cost_and_its_conversation_goes_on(
 @on_gateways
 async def test_a_prompt_is_never_read_as_a_command(serve, gateway):
     client = await serve(gateway)
-    for prompt in ("/stop h1_x", '{"prompt": "/help"}'):
-        assert unwrapped((await client.run(prompt)).text) == f"echo: {prompt}"
+    assert unwrapped((await client.run('{"prompt": "/help"}')).text) == 'echo: {"prompt": "/help"}'
+    assert "`/stop` is not installed" in (await failure(client.run("/stop h1_x"))).message  # DeerFlow saw it
 
 
 @on_gateways
@@ -212,6 +213,10 @@ async def test_on_the_dev_synapse_an_answer_and_a_file_larger_than_a_signal_are_
         client = Client.on(dendrite, neuron="df")  # with no `async with`
         assert await (await client.run("@artifact 70")).files["report.md"].read() == REPORT + REPORT[9:] * 69
         assert (await client.run("@tokens 12000")).text == words(12000)
+        listed = list(range(12_000))
+        standin.script = lambda turn: json.dumps(listed) + " [citation:A](http://a.example)"
+        result = await client.run("list", output=list[int])
+        assert (result.data, len(result.sources)) == (listed, 1)
     await synapse.close()
 
 

@@ -89,7 +89,7 @@ async def test_a_step_that_fails_is_named_and_the_demo_exits_1(standin):
     async with rewording(standin, {b"@todos": b"@fail 401", b"@artifact": b"@fail 402"}) as url:
         result = await asyncio.to_thread(cli, "demo", "--deerflow-url", url)
     assert result.returncode == 1
-    assert re.findall(r"failed: .*(40\d)", result.stdout) == ["401", "402"]
+    assert re.findall(r"failed: .*?\b(40\d)\b", result.stdout) == ["401", "402"]
     assert result.stdout.endswith("4 steps: 2 failed, 2 ok\n")
 
 

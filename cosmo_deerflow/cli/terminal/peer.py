@@ -10,7 +10,7 @@ from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
 from cosmo_deerflow.cli.terminal.output import COMMAND
 from cosmo_deerflow.client import Client, StopResult
 from cosmo_deerflow.client.nats import NatsTransport
-from cosmo_deerflow.errors import BadInput
+from cosmo_deerflow.errors import BadInput, NotFound
 from cosmo_deerflow.model.requests import JobRef
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.synadia.remote import RemoteAgent
@@ -44,11 +44,15 @@ class Peer:
         return cls(agent, Client(transport), JobHistory(agent.address))
 
     async def stop(self, ref: JobRef) -> StopResult:
-        """The history knows the handle behind the id of a job of ours, which an unsigned caller needs."""
-        entry = self.history.find(ref.handle, ref.key) if ref.handle else None
-        job = self.client.job(entry.handle if entry else ref.handle, key=ref.key)
-        stopped = await job.stop()
-        if stopped and (entry := entry or self.history.find(key=ref.key)):
+        """The host knows the job of an unsigned request only by its handle, which the history has for its id."""
+        entry = self.history.find(ref.handle, ref.key)
+        try:
+            stopped = await self.client.job(ref.handle, key=ref.key).stop()
+        except NotFound:
+            if not (entry and ref.handle == entry.id != entry.handle):
+                raise
+            stopped = await self.client.job(entry.handle).stop()
+        if stopped and entry:
             self.history.save(entry.now_in("cancelled", stopped.usage))
         return stopped
 
