@@ -56,11 +56,19 @@ class JobExecution(JobFollower):
     """
 
     def __init__(
-        self, scope: Scope, conversation: Conversation, job: JobRecord, trace_id: str = "", emit: Emit = ignore
+        self,
+        scope: Scope,
+        conversation: Conversation,
+        job: JobRecord,
+        trace_id: str = "",
+        emit: Emit = ignore,
+        *,
+        is_detached: bool = False,
     ) -> None:
         super().__init__(scope, conversation, job, emit)
         self.job = job
-        self.is_detached = self.is_unattended = False
+        self.is_unattended = False
+        self._is_detached = is_detached
         self._trace_id = trace_id
         self._began = time.time()
         self._launch: tuple[Launch, RunRecord] | None = None  # until its run is known
@@ -85,7 +93,7 @@ class JobExecution(JobFollower):
             tag=runs.new_tag(),
             deadline=deadline,
             choice=prompt.options,
-            detached=self.is_detached,
+            detached=self._is_detached,
             job=job.id,
             step=prompt.step,
             spent=job.total_usage,

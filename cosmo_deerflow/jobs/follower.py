@@ -21,11 +21,12 @@ from cosmo_deerflow.errors import (
 )
 from cosmo_deerflow.gateway.client import Stream
 from cosmo_deerflow.gateway.follow import Follower, RunOrphaned
+from cosmo_deerflow.gateway.wire import Values
 from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.model.events import Emit, Event, Retry, Status, Text, UsageUpdate
 from cosmo_deerflow.model.requests import Schema
 from cosmo_deerflow.model.results import Data, JobIds, Outcome
-from cosmo_deerflow.runs import run as runs
+from cosmo_deerflow.runs.history import recall
 from cosmo_deerflow.runs.records import JobRecord
 from cosmo_deerflow.runs.run import Prompt, Run
 from cosmo_deerflow.runs.store import Conversation
@@ -87,7 +88,8 @@ class JobFollower(ABC):
         while True:
             assert self.run
             record = self.run.record
-            self.reader = self.reader or runs.follower(self.conversation, self.run, self._pass_on)
+            gateway, thread_id = self.conversation.gateway, self.conversation.thread_id
+            self.reader = self.reader or Follower(gateway, thread_id, self.run.id, self._recall, self._pass_on)
             try:
                 outcome = self.carried(await self._read(self.reader, stream))
             except RunOrphaned as error:
@@ -137,6 +139,10 @@ class JobFollower(ABC):
                 said = True
                 await self.emit([Status("DeerFlow's Gateway is unreachable: the job goes on when it is back")])
             await asyncio.sleep(GATEWAY_POLL_S)
+
+    async def _recall(self) -> Values | None:
+        assert self.run
+        return await recall(self.conversation.gateway, self.conversation.thread_id, self.run.id, self.run.record)
 
     async def _read(self, reader: Follower, stream: Stream | None) -> Outcome:
         assert self.run

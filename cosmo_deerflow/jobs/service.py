@@ -17,6 +17,7 @@ from cosmo_deerflow.jobs.submission import Submission
 from cosmo_deerflow.jobs.sweeper import Sweeper
 from cosmo_deerflow.jobs.turns import check_budget
 from cosmo_deerflow.jobs.watch import JobWatch
+from cosmo_deerflow.jobs.worker import QueueWorker
 from cosmo_deerflow.model.events import Queued, RunStarted
 from cosmo_deerflow.model.requests import (
     FileRequest,
@@ -58,7 +59,10 @@ class JobService:
         name = runtime.settings.job_queue
         self._queue = JobQueue(self.scope, runtime.nats, name) if runtime.nats and name else None
         self._files = JobFiles(self.scope)
-        self._loops = [Sweeper(self.scope, self._queue).run, *([self._queue.run] if self._queue else [])]
+        self._loops = [
+            Sweeper(self.scope, self._queue).run,
+            *([QueueWorker(self.scope, self._queue).run] if self._queue else []),
+        ]
         self._listening_on: object = None
 
     async def start(self) -> None:

@@ -102,8 +102,9 @@ class Submission:
         conversation, turn = prepared
         stream = bool(request.stream)
         emit = replies.visible(context, stream=stream, tool_outputs=scope.settings.tool_outputs)
-        self.execution = execution = JobExecution(scope, conversation, turn.job, context.trace_id, emit)
-        execution.is_detached = request.detach
+        self.execution = execution = JobExecution(
+            scope, conversation, turn.job, context.trace_id, emit, is_detached=request.detach
+        )
         try:
             finished = await execution.start(turn, self._began, self._claim, self._started)
             if not self._reply.done():

@@ -14,7 +14,7 @@ from tests.harness.gateways import GatewayAt
 def _quick_housekeeping(monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 0.3)
     monkeypatch.setattr("cosmo_deerflow.jobs.follower.GATEWAY_POLL_S", 0.05)
-    monkeypatch.setattr("cosmo_deerflow.jobs.queue.POLL_S", 0.2)
+    monkeypatch.setattr("cosmo_deerflow.jobs.worker.POLL_S", 0.2)
 
 
 @pytest.fixture(params=["2.0", "2.1"])

@@ -13,7 +13,7 @@ from cosmo_deerflow.synapse.inputs import read_request, write_request
 from cosmo_deerflow.synapse.outputs import read_error, read_result, write_error, write_result
 from cosmo_deerflow.usage import Usage
 
-text = st.text(max_size=12)
+text = st.text("ab 1\n\"\\\0\u2028é数🦌", max_size=12)
 word = st.text("abcXYZ019_-", min_size=1, max_size=8)
 count = st.integers(0, 10_000)
 value = st.none() | st.booleans() | count | text | st.dictionaries(word, st.lists(text, max_size=2), max_size=2)
