@@ -23,6 +23,7 @@ from cosmo_deerflow.errors import (
     BridgeError,
     Busy,
     NotFound,
+    PartLost,
     RunCancelled,
     TimedOut,
     TooLarge,
