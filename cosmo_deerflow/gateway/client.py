@@ -121,9 +121,6 @@ class Gateway:
     async def models(self) -> list[wire.Model]:
         return (await self._json(wire.Models, "GET", "/api/models")).models
 
-    async def memory_enabled(self) -> bool:
-        return (await self.memory_config()).enabled
-
     async def memory_config(self) -> wire.MemoryConfig:
         return await self._json(wire.MemoryConfig, "GET", "/api/memory/config")
 

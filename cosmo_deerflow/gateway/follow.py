@@ -223,9 +223,10 @@ class Follower:
         stored = None if decoder.whole else await self._recall()
         if stored:
             await self._tell(await self._absorb(stored, run))
-        if turn.last and turn.last.is_failure:
+        # 2.1 turns an empty reply into a failure, even one that the output limit or a filter emptied.
+        if turn.last and turn.last.is_failure and not cuts.provider_cut(turn.last):
             raise _model_failure(turn.last)
-        if await self._is_orphan(run):
+        if not (stored and self._ends_the_turn(stored)) and await self._is_orphan(run):
             raise RunOrphaned("DeerFlow's run was cut short before its answer: the Gateway was restarted")
         if not (decoder.whole or stored):
             raise RunFailed(
@@ -234,13 +235,17 @@ class Follower:
             )
         return self._outcome(run)
 
+    def _ends_the_turn(self, stored: Values) -> bool:
+        """Whether the state has the last word. A resumption would then only have the model answer twice."""
+        turn = self._turn
+        is_stored = any(turn.last and message.id == turn.last.id for message in stored.messages)
+        return is_stored and turn.looks_finished and (turn.question is not None or not turn.has_open_todo)
+
     async def _is_orphan(self, run: RunInfo) -> bool:
         if run.stop_reason is not UNSET:
             return run.stop_reason == "orphan_recovered"
-        # 2.0 only gives the status. An orphan had work left, and is not a run of the Gateway's present process.
-        turn = self._turn
-        is_done = turn.looks_finished and (turn.question or not turn.has_open_todo)
-        if run.status != "error" or is_done or self._decoder.ended:
+        # 2.0 only gives the status. A join gets 409 for a run of an earlier process.
+        if run.status != "error" or self._decoder.ended:
             return False
         try:
             await (await self._gateway.join(*self._ids, None, None)).aclose()

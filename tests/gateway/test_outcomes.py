@@ -115,6 +115,22 @@ async def test_a_guards_notice_is_a_cause_and_not_text(notice, cause):
     assert cause in outcome.incomplete and text_of(events) == outcome.answer == "Again."
 
 
+@pytest.mark.parametrize("is_written_again", [False, True])
+async def test_a_presented_file_whose_last_write_was_cut_is_incomplete(is_written_again):
+    write = [call("write_file", "w", path="/mnt/user-data/outputs/r.md", content="The causes are")]
+    cut = ai("", tool_calls=write, response_metadata={"finish_reason": "length"})
+    again = [ai("", "b", tool_calls=write)] * is_written_again
+    state = state_of(cut, *again, ai("", "c", tool_calls=[PRESENT]), result(PRESENT), ai("Done.", "d"))
+    cause = (await follow([], state=state))[1].incomplete
+    assert cause is None if is_written_again else "output limit" in cause and "'r.md'" in cause
+
+
+async def test_a_reply_that_the_output_limit_emptied_is_incomplete_though_2_1_calls_it_a_failure(outcome_of):
+    marks = {"response_metadata": {"finish_reason": "length"}, "additional_kwargs": {"deerflow_error_fallback": True}}
+    outcome = await outcome_of(ai("The model returned no final response.", **marks), run={"status": "error"})
+    assert "output limit" in outcome.incomplete and outcome.answer == ""
+
+
 def journal_of(message):
     return [{"event_type": "llm.ai.response", "content": message}]
 

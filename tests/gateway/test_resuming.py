@@ -56,8 +56,17 @@ async def test_no_other_failure_is_an_orphan(run, keywords, kind):
     assert type((await follow([], run, state_of(*LOOKED), **keywords))[1]) is kind
 
 
-async def test_on_2_0_a_whole_answer_with_status_error_outlives_a_restart():
-    _, outcome = await follow([], ERROR, state_of(*LOOKED, ai("Found.", "b")), restarted=True)
+async def test_messages_that_no_checkpoint_reached_are_not_part_of_the_resumed_answer():
+    replay = Replay([frames(update(ai("One", "x")), update(ai("Two", "y")))], ORPHAN, state_of(), restarted=True)
+    assert isinstance(await replay.result(), RunOrphaned)
+    replay.run, replay.connections = {"run_id": "r2", "status": "success"}, [stream_of(ai("Whole."))]
+    await replay.follower.continue_in("r2")
+    assert (await replay.result()).answer == "Whole."
+
+
+@pytest.mark.parametrize("run", [ERROR, ORPHAN], ids=["2.0", "2.1"])
+async def test_an_answer_that_was_stored_whole_before_a_crash_is_not_paid_for_again(run):
+    _, outcome = await follow([], run, state_of(*LOOKED, ai("Found.", "b")), restarted=True)
     assert outcome.answer == "Found."
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from cosmo_deerflow.errors import quoted
 from cosmo_deerflow.gateway.stream import clarification, cuts
 from cosmo_deerflow.gateway.stream.seen import SeenUrls
 from cosmo_deerflow.gateway.stream.think import visible
@@ -58,6 +59,7 @@ class RunMessages:
         self.last: Message | None = None  # of the lead agent
         self.files: dict[str, None] = {}
         self._said: list[Said] = []
+        self._cut_files: dict[str, str] = {}  # by path, why the call that last wrote it was cut
         self._ids: set[str | None] = set()
         self._results: set[str | None] = set()
         self._questions: dict[str | None, Message] = {}
@@ -75,10 +77,20 @@ class RunMessages:
         self._said.append(said)
         self.last = message
         self.seen.add(message)
+        self._note_writes(message, said.cut)
         if message.is_failure:
             return []
         calls = [ToolCall(call.id or "", call.name, call.args) for call in message.tool_calls]
         return [*self.transcript.settle(said.text), *calls]
+
+    def _note_writes(self, message: Message, cut: str | None) -> None:
+        """LangChain closes the arguments of a call that was cut, and DeerFlow writes half a file."""
+        for call in message.tool_calls:
+            if call.name in ("write_file", "str_replace"):
+                path = posixpath.normpath(str(call.args.get("path")))
+                self._cut_files.pop(path, None)
+                if cut and call is message.tool_calls[-1]:
+                    self._cut_files[path] = cut
 
     def rewrite(self, message: Message, *, guarded: bool = False) -> list[Event]:
         """DeerFlow replaced or removed a message. Only the latest can still change the answer."""
@@ -137,10 +149,11 @@ class RunMessages:
 
     def rewind(self, stored: Values) -> list[Event]:
         """Abandons what the stream showed and a crash kept from the state: the model will write it again."""
-        if self.transcript.previewing:
-            return self.transcript.abandon()
-        is_lost = self.last is not None and all(message.id != self.last.id for message in stored.messages)
-        return self._drop_last() if is_lost else []
+        kept = {message.id for message in stored.messages}
+        events = self.transcript.abandon() if self.transcript.previewing else []
+        while self._said and self._said[-1].id not in kept:  # checkpoints can lag by several steps
+            events += self._drop_last()
+        return events
 
     def _drop_last(self) -> list[Event]:
         self.last = None
@@ -192,5 +205,7 @@ class RunMessages:
             return cuts.OPEN_CALL
         if not any(said.text.strip() for said in closing):
             return cuts.NO_ANSWER
+        if path := next((path for path in self.files if path in self._cut_files), None):
+            return f"{self._cut_files[path]}, in the file {quoted(posixpath.basename(path))}"
         # In plan mode a sign-off can follow a report that was cut.
         return next((s.cut for s in (*earlier, *closing) if s.cut and s.text and s.calls is Calls.NONE), None)
