@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cosmo_deerflow.client.transport import Transport
 from cosmo_deerflow.client.uploads import Upload
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, Overloaded
-from cosmo_deerflow.model.events import Event, Keepalive, RunStarted
+from cosmo_deerflow.model.events import Event, FileSoFar, Keepalive, RunStarted, Text
 from cosmo_deerflow.model.requests import FileRequest, JobRef, Request, ResultRequest, RunRequest
 from cosmo_deerflow.model.results import Answer, Detached, JobIds, Result
 
@@ -64,12 +64,16 @@ class Follower:
         """The reply to `request`. After a break, a prompt is sent again only if that cannot start a second run."""
         pauses, has_broken, is_taken = iter(PAUSES_S), False, False
 
+        # For callers who read only chunks, the Synadia wire repeats a handle, data, or a failed job's files.
+        is_plain = isinstance(request, RunRequest) and (request.detach or request.output_schema is not None)
+        unwanted = (Keepalive, FileSoFar, Text) if is_plain else (Keepalive, FileSoFar)
+
         def on_event(event: Event) -> None:
             nonlocal is_taken
             if isinstance(event, RunStarted):
                 self._learn(event)
                 is_taken = True
-            if on_progress and not isinstance(event, Keepalive):
+            if on_progress and not isinstance(event, unwanted):
                 on_progress(event)
 
         while True:

@@ -13,6 +13,7 @@ from cosmo_deerflow.cli.terminal.call import Call
 from cosmo_deerflow.cli.terminal.editor import Editor
 from cosmo_deerflow.cli.terminal.escape import escape_controls
 from cosmo_deerflow.cli.terminal.job_call import JobCall
+from cosmo_deerflow.cli.terminal.keyboard import without_echo
 from cosmo_deerflow.cli.terminal.lifetime import Interrupts, run_call
 from cosmo_deerflow.cli.terminal.listing import OPEN_STATES, list_jobs, print_table
 from cosmo_deerflow.cli.terminal.output import Output, View, logging_to
@@ -145,7 +146,7 @@ class Conversation:
             return call
 
         try:
-            with logging_to(output):
+            with logging_to(output), without_echo():
                 end = await run_call(made, output, self._interrupts)
         finally:
             view.screen.close()

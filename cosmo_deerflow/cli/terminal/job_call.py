@@ -161,7 +161,7 @@ class JobCall(Call):
         answer = result.text
         if result.has_data:
             answer = json.dumps(result.data, ensure_ascii=False)
-            self._show(events.Text(f"```json\n{json.dumps(result.data, ensure_ascii=False, indent=2)}\n```"))
+            self._show_unless_streamed(f"```json\n{json.dumps(result.data, ensure_ascii=False, indent=2)}\n```")
         await self._deliver(result)
         end = self._end("answer", usage=result.usage)
         end.answer, end.sources = answer, [records.Source(**asdict(source)) for source in result.sources] or None

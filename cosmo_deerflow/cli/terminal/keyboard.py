@@ -4,7 +4,8 @@ import asyncio
 import os
 import sys
 import termios
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.text import Text
@@ -14,6 +15,19 @@ def discard_typed() -> None:
     """Call just before a question is shown: what was typed until then is no answer to it."""
     with suppress(termios.error):  # the terminal is gone
         termios.tcflush(sys.stdin.fileno(), termios.TCIFLUSH)
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """What is typed meanwhile is kept, but not shown: it would push stale lines out of what is being redrawn."""
+    descriptor = sys.stdin.fileno()
+    modes = termios.tcgetattr(descriptor)
+    termios.tcsetattr(descriptor, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+    try:
+        yield
+    finally:
+        with suppress(termios.error):
+            termios.tcsetattr(descriptor, termios.TCSANOW, modes)
 
 
 async def typed_line() -> str:
