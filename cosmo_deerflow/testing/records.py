@@ -154,9 +154,17 @@ class Thread:
     def uploads(self) -> dict[str, bytes]:
         return self.files.uploads
 
+    @uploads.setter
+    def uploads(self, files: dict[str, bytes]) -> None:
+        self.files.uploads = files
+
     @property
     def outputs(self) -> dict[str, bytes]:
         return self.files.outputs
+
+    @outputs.setter
+    def outputs(self, files: dict[str, bytes]) -> None:
+        self.files.outputs = files
 
     @property
     def values(self) -> Json:

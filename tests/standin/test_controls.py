@@ -239,6 +239,16 @@ async def test_a_background_run_follows_a_question_with_a_hidden_prompt(serve):
     assert (hidden["additional_kwargs"]["hide_from_ui"], answer["content"]) == (True, "It is done.")
 
 
+async def test_a_threads_folders_can_be_assigned(serve):
+    gateway, api = await serve()
+    thread = await api.thread()
+    [stored] = gateway.threads.values()
+    stored.uploads = {"a": b"in"}
+    stored.outputs |= {"a": b"out"}
+    served = [await api.get(f"{thread}/artifacts/mnt/user-data/{folder}/a") for folder in ("uploads", "outputs")]
+    assert [response.content for response in served] == [b"in", b"out"]
+
+
 async def test_closing_cuts_an_open_stream_short():
     gateway = await StandInGateway().__aenter__()
     async with Client(gateway.url) as api:
