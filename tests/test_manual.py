@@ -1,7 +1,6 @@
 """The manual's samples run, its commands parse, and its links lead somewhere."""
 
 import ast
-import asyncio
 import re
 import shlex
 
@@ -18,20 +17,22 @@ def samples(language):
     return [
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
+        if (page.name, language) != ("team.md", "python")  # tests/team runs those, on the NATS that they need
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
     ]
 
 
 @pytest.mark.parametrize("code", samples("python"))
-async def test_a_python_sample_runs(code, standin, run_command, nats_server, monkeypatch, capsys):
+async def test_a_python_sample_runs(code, standin, embed_host, nats_server, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DEERFLOW_URL", standin.url)
-    host = await run_command("start", "--owner", "acme", "--namespace", "dev", "--nats-url", nats_server.url)
-    await asyncio.to_thread(host.wait_for, "serving the Neuron")
+    host = await embed_host(standin, owner="acme", namespace="dev", nats_url=nats_server.url)
     program = compile(
         code.replace("nats://127.0.0.1:4222", nats_server.url), "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     )
     if running := eval(program, {}):
         await running
+    await host.stop()
     printed = capsys.readouterr().out
     assert bool(printed) == ("print(" in code)
     assert ("echo: " in printed) == bool(standin.runs)

@@ -57,6 +57,11 @@ async def _check_bus(report: Report, process: Process, synadia: bool) -> None:
         is_up &= await report.check("synapse_reachable", process.synapse())
     if is_up and (settings.allowed_senders or settings.callers) and checks.serves_neuron(settings, synadia=synadia):
         await report.check("neuron_apart", checks.require_neuron_apart(process, synadia=synadia))
+    if is_up and (settings.tools or settings.tools_port):
+        from cosmo_deerflow.tools.checks import check_tools
+
+        async for name, problem in check_tools(process):
+            report.note(name, problem)
 
 
 async def _check_deerflow(report: Report, runtime: Runtime, private: bool) -> None:

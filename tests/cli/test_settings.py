@@ -3,7 +3,7 @@ import pytest
 from cosmo_deerflow.cli.start import start
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.settings.loading import OTHER_ENV_NAMES, Settings, load_settings
-from tests.harness.processes import ROOT, cli
+from tests.harness.processes import ROOT, cli, cli_here
 
 # Every key of synadia-ai-nats-deerflow-channel 0.2.0.
 CHANNEL = {
@@ -147,13 +147,13 @@ def test_a_bad_file_names_the_cause_and_no_secret(from_file, content, cause):
     ],
 )
 def test_a_bad_command_line_is_one_line(args, cause):
-    result = cli(*args)
+    result = (cli if "--nats" in cause or "nope" in cause else cli_here)(*args)  # those two get as far as signals
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1) and cause in result.stderr
 
 
 def test_configure_takes_every_flag_prints_the_path_and_writes_nothing(tmp_path):
     flags = [part for key, value in CHANNEL.items() for part in (f"--{key.replace('_', '-')}", value)]
-    result = cli("configure", *flags, env={"HOME": str(tmp_path)})
+    result = cli_here("configure", *flags, env={"HOME": str(tmp_path)})
     assert result.stdout == f"{tmp_path}/.config/synadia/deerflow-channel/config.toml\n"
     assert not list(tmp_path.iterdir())
 

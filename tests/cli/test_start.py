@@ -2,8 +2,11 @@ import asyncio
 
 import httpx
 import psutil
+import pytest
 
-from tests.harness.callers import calling, dispatch, orchestrating, output_of
+from cosmo_deerflow.errors import BadSetting
+from cosmo_deerflow.host.local_nats import claimed_store
+from tests.harness.callers import calling, dispatch, orchestrating, output_of, until, words
 from tests.harness.processes import free_port
 
 
@@ -18,7 +21,45 @@ async def test_local_needs_no_set_up_and_leaves_nothing_running(standin, run_com
     finally:
         host.terminate()
     assert await asyncio.to_thread(host.process.wait, 30) == 0 and not server.is_running()
-    assert "--session default" in host.log
+    assert "--session default" in host.log and "memory is shared" in host.log
+
+
+async def test_a_job_queued_under_local_survives_a_killed_host(standin, run_command, tmp_path):
+    async def start():
+        flags = ["--local", "--owner", "me", "--max-runs", 1, "--deerflow-url", standin.url]
+        host = await run_command("start", *flags, env={"XDG_STATE_HOME": str(tmp_path)})
+        return host, host.wait_for(r"NATS is at (\S+)")[1]
+
+    host, url = await start()
+    [server] = psutil.Process(host.process.pid).children()
+    async with calling(url) as caller:
+        running, queued = [(await caller.ask(f"/detach {text}")).answer for text in ("@tokens 600 0.1", "@tokens 2")]
+    host.kill()
+    await until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    assert len(standin.runs) == 1 and list(tmp_path.glob("cosmo-deerflow/nats/df.me.default/**/DEERFLOW_JOBS"))
+    async with calling((await start())[1]) as caller:
+        assert (await caller.ask(f"/result {queued}")).answer == words(2)
+        await caller.ask(f"/stop {running}")
+
+
+def test_two_local_servers_never_share_a_store(tmp_path):
+    with claimed_store(tmp_path / "store") as first, claimed_store(tmp_path / "store") as second:
+        assert (first.name, second.name) == ("store", "store-2")
+    with claimed_store(tmp_path / "store") as again:
+        assert again == first
+
+
+async def test_job_queue_without_jetstream_says_so(standin, embed_host, nats_server):
+    with pytest.raises(BadSetting, match="job_queue needs JetStream"):
+        await embed_host(standin, nats_url=nats_server.url, job_queue="JOBS")
+
+
+async def test_start_serves_the_tools_when_they_have_a_port(standin, start_host, tmp_path):
+    port, config = free_port(), tmp_path / "config.toml"
+    config.write_text(f"tools_port = {port}\ntools_token = '{'t' * 32}'\n[tools.price]\nneuron = 'pricing'")
+    host = await start_host(standin, "--config-file", config)
+    await asyncio.to_thread(host.wait_for, "serving agents.prompt")
+    assert httpx.post(f"http://127.0.0.1:{port}/mcp").status_code == 401
 
 
 async def test_the_neuron_alone_needs_no_nats(standin, run_command, dev_synapse):

@@ -5,14 +5,11 @@ import os
 import random
 import re
 from collections import Counter
-from contextlib import AsyncExitStack
 
 import psutil
 import pytest
 
 from cosmo_deerflow.host.host import Host
-from cosmo_deerflow.host.process import Process
-from cosmo_deerflow.settings.loading import load_settings
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, until, words
 from tests.harness.gateways import LOGIN, GatewayAt
@@ -34,6 +31,7 @@ async def in_flight(count, at_once, one):
     return await asyncio.gather(*map(limited, range(count)))
 
 
+@pytest.mark.slow
 async def test_one_host_holds_1000_runs_and_every_answer_is_exact(start_host, nats_server):
     with StandInProcess() as standin:
         host = psutil.Process((await start_host(standin, "--max-runs", 1000, "--max-queue", 0)).process.pid)
@@ -45,15 +43,15 @@ async def test_one_host_holds_1000_runs_and_every_answer_is_exact(start_host, na
             assert [(await task).answer for _, task in begun] == [words(5 + number % 3) for number in range(1000)]
 
 
-async def test_past_the_queue_callers_get_429_and_the_rest_are_served_in_order(standin, start_host, nats_server):
-    await start_host(standin, "--max-runs", 2, "--max-queue", 3)
-    async with calling(nats_server.url) as caller:
+async def test_past_the_queue_callers_get_429_and_the_rest_are_served_in_order(standin, embed_host):
+    async with (await embed_host(standin, max_runs=2, max_queue=3)).caller() as caller:
         await caller.ask("warm")
         heard = await asyncio.gather(*(caller.ask(f"{number} @tokens 10 0.05") for number in range(8)))
     assert [each.code for each in heard] == [None] * 5 + [429] * 3
     assert ["queued" in each.statuses for each in heard[:5]] == [False] * 2 + [True] * 3
 
 
+@pytest.mark.slow
 async def test_a_caller_who_reads_nothing_holds_up_nobody(start_host, nats_server):
     with StandInProcess("--buffer-events", 100_000) as standin:
         host = await start_host(standin)
@@ -68,14 +66,16 @@ async def test_a_caller_who_reads_nothing_holds_up_nobody(start_host, nats_serve
             deaf.close()
 
 
-async def test_an_answer_larger_than_a_message_is_split(standin, run_command):
+async def test_an_answer_larger_than_a_message_is_split(standin, embed_host):
     with NatsServer(config="max_payload: 4096") as server:
-        await run_command("start", "--nats-url", server.url, "--owner", "me", "--deerflow-url", standin.url)
-        async with calling(server.url) as caller:
+        host = await embed_host(standin, nats_url=server.url)
+        async with host.caller() as caller:
             assert (await caller.ask("@tokens 5000", stream=False)).answer == words(5000)
             assert "too large to send" in (await caller.ask("@artifact 8")).answer
+        await host.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 async def test_memory_and_sockets_are_flat_abandoned_questions_included(start_host, nats_server):
     with StandInProcess() as standin:
@@ -98,13 +98,12 @@ async def test_memory_and_sockets_are_flat_abandoned_questions_included(start_ho
     assert grown < 5 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 async def test_no_task_outlives_its_prompt(nats_server):
     with StandInProcess() as standin:
         given = {"owner": "me", "nats_url": nats_server.url, "deerflow_url": standin.url, "query_timeout_s": 0.05}
-        async with AsyncExitStack() as stack:
-            await Host(Process(load_settings(given), stack)).start(synadia=True, neuron=False)
-            caller = await stack.enter_async_context(calling(nats_server.url))
+        async with Host.serve(**given), calling(nats_server.url) as caller:
             await caller.ask("warm")
             idle = len(asyncio.all_tasks())
             heard = await in_flight(PROMPTS or 300, 50, lambda number: caller.ask(MIX[number % len(MIX)]))
@@ -112,6 +111,7 @@ async def test_no_task_outlives_its_prompt(nats_server):
             await until(lambda: len(asyncio.all_tasks()) <= idle)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("version", ["2.0", "2.1"])
 async def test_under_seeded_chaos_each_prompt_ends_exact_or_in_an_error_and_runs_once(start_host, nats_server, version):

@@ -9,7 +9,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
+from click.testing import CliRunner
+
+from cosmo_deerflow.cli.main import main
 from cosmo_deerflow.host.local_nats import nats_server_path
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +35,17 @@ def cli(*args, env=None, **options):
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.run(command, env=os.environ | (env or {}), **options)
+
+
+def cli_here(*args, env=None):
+    """As `cli`, but in this process, which saves a second. For commands that handle no signal and read no stdin."""
+    with CliRunner().isolation(env=env) as (stdout, stderr, _), patch("sys.argv", ["cosmo-deerflow", *map(str, args)]):
+        with pytest.raises(SystemExit) as exit:
+            main()
+        sys.stdout.flush()
+        return subprocess.CompletedProcess(
+            args, exit.value.code or 0, stdout.getvalue().decode(), stderr.getvalue().decode()
+        )
 
 
 class Child:

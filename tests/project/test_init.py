@@ -5,8 +5,10 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from tests.harness.callers import dispatch, orchestrating, output_of
-from tests.harness.processes import BIN, ROOT, Child, cli, free_port
+from tests.harness.processes import BIN, ROOT, Child, cli, cli_here, free_port
 from tests.project.programs import cosmo, printed, run
 
 
@@ -16,7 +18,7 @@ def files_in(folder):
 
 def steps_for(project):
     """The text under each numbered step."""
-    return [text.strip() for text in re.split(r"(?m)^\d\. .*\n", printed(cli("init", project)))[1:]]
+    return [text.strip() for text in re.split(r"(?m)^\d\. .*\n", printed(cli_here("init", project)))[1:]]
 
 
 def wire(project):
@@ -33,25 +35,25 @@ def test_init_adds_the_module_in_our_neurons_folder_and_changes_nothing_else(pro
     assert printed(cli("init", cwd=project)).startswith("Wrote neurons/deerflow.py.")
     after = files_in(project)
     assert after == before | {"neurons/deerflow.py": (ROOT / "neurons/deerflow.py").read_bytes()}
-    assert "up to date" in printed(cli("init", project))
+    assert "up to date" in printed(cli_here("init", project))
     assert files_in(project) == after
 
 
 def test_init_keeps_a_module_that_the_user_wrote(project):
     (project / "neurons/deerflow.py").write_bytes(b"# mine \xff\n")
     before = files_in(project)
-    assert "differs from ours" in printed(cli("init", project))
+    assert "differs from ours" in printed(cli_here("init", project))
     assert files_in(project) == before
 
 
 def test_init_does_not_write_through_a_dangling_link(project, tmp_path):
     (project / "neurons/deerflow.py").symlink_to(tmp_path / "elsewhere.py")
-    assert printed(cli("init", project)).startswith("Kept")
+    assert printed(cli_here("init", project)).startswith("Kept")
     assert not (tmp_path / "elsewhere.py").exists()
 
 
 def test_init_outside_a_project_says_how_to_make_one(tmp_path):
-    result = cli("init", tmp_path / "typo")
+    result = cli_here("init", tmp_path / "typo")
     [line] = result.stderr.splitlines()
     assert result.returncode == 2 and "`cosmo init " in line
     assert list(tmp_path.iterdir()) == []
@@ -59,7 +61,7 @@ def test_init_outside_a_project_says_how_to_make_one(tmp_path):
 
 def test_a_module_that_cannot_be_written_is_a_one_line_error(project):
     (project / "neurons/deerflow.py").mkdir()
-    result = cli("init", project)
+    result = cli_here("init", project)
     [line] = result.stderr.splitlines()
     assert result.returncode == 1 and "cannot be written" in line
 
@@ -72,6 +74,7 @@ def test_init_lists_only_the_steps_that_are_left(project):
     assert steps_for(project) == ["build_deerflow(synapse),", *rest]
 
 
+@pytest.mark.slow
 async def test_after_the_printed_steps_cosmos_own_tools_work_with_deerflow(project, gateway, tmp_path):
     port = free_port()
     url = f"cosmo://127.0.0.1:{port}"
@@ -103,6 +106,7 @@ async def test_after_the_printed_steps_cosmos_own_tools_work_with_deerflow(proje
     cosmo("validate", "--strict", tmp_path / "signals.jsonl")
 
 
+@pytest.mark.slow
 def test_the_terminal_receptor_in_the_docs_asks_and_answers(project, gateway):
     wire(project)
     page = (ROOT / "docs/cosmo-projects.md").read_text()

@@ -13,7 +13,7 @@ from tests.project.programs import printed, run
 USERS_HOME = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
 UV = shutil.which("uv")
 
-pytestmark = [pytest.mark.skipif(not UV, reason="uv is not installed"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not UV, reason="uv is not installed"), pytest.mark.timeout(600)]
 
 
 def uv(*args, cwd):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from cosmo_deerflow.settings.loading import Settings
-from tests.harness.processes import ROOT, cli
+from tests.harness.processes import ROOT, cli_here
 from tests.project.programs import run
 
 UNIT = ROOT / "deploy/cosmo-deerflow.service"
@@ -25,4 +25,4 @@ def test_systemd_waits_longer_than_a_drain():
 
 
 def test_a_bad_setting_exits_with_the_status_that_prevents_a_restart():
-    assert cli("start", "--max-runs", "many").returncode == int(directive("RestartPreventExitStatus"))
+    assert cli_here("start", "--max-runs", "many").returncode == int(directive("RestartPreventExitStatus"))
