@@ -3,13 +3,14 @@
 import json
 
 import httpx
-import msgspec
 
 from cosmo_deerflow.errors import BridgeError
-from cosmo_deerflow.gateway import wire
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.follow import Follower
 from cosmo_deerflow.model.events import Retry, Text
+from cosmo_deerflow.model.requests import RunOptions
+from cosmo_deerflow.runs.history import recall
+from cosmo_deerflow.runs.records import RunRecord
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
 
@@ -35,17 +36,16 @@ class Replay:
             return httpx.Response(409, json={"detail": "not active on this worker"})
         if path.endswith(self.run["run_id"]):
             return httpx.Response(200, json=self.run | ({"status": "running"} if self.connections else {}))
+        if path.endswith("/state") and self.state:
+            return httpx.Response(200, json=self.state)
         if path.endswith("/events"):
             return httpx.Response(200, json=list(self.journal))
         return httpx.Response(404, json={"detail": "not found"})
 
     async def _recall(self):
-        """The state's last turn."""
-        if not self.state:
-            return None
-        values = msgspec.convert(self.state, wire.State).values
-        start = max(at for at, message in enumerate(values.messages) if message.type == "human")
-        return msgspec.structs.replace(values, messages=values.messages[start:])
+        lost = ("r",) if self.run["run_id"] == "r2" else ()  # `r2` resumes `r`
+        record = RunRecord(tag="t", deadline=0, choice=RunOptions("flash", None, "lead_agent"), lost=lost)
+        return await recall(self.gateway, "t", self.run["run_id"], record)
 
     async def _emit(self, events):
         self.events.extend(events)

@@ -66,9 +66,18 @@ async def test_crlf_line_ends_read_as_lf():
 
 
 @pytest.mark.parametrize("status", ["success", "error"])
-async def test_a_stream_cut_short_with_nothing_in_the_state_is_a_failure(status):
-    _, error = await follow([frames(token("Half"))], {"status": status})
+async def test_a_stream_cut_short_is_never_answered_with_the_previous_runs_answer(status):
+    earlier = {"type": "human", "id": "h", "content": "old", "additional_kwargs": {"run_id": "old"}}
+    state = {"values": {"messages": [earlier, ai("Old answer", "o")]}}
+    _, error = await follow([frames(token("Half"))], {"status": status}, state)
     assert isinstance(error, RunFailed) and "cut short" in error.message
+
+
+async def test_a_hidden_reminder_after_the_answer_does_not_hide_it():
+    reminder = {"type": "human", "id": "x", "content": "date", "additional_kwargs": {"hide_from_ui": True}}
+    later = {"type": "human", "id": "y", "content": "next", "additional_kwargs": {"run_id": "later"}}
+    _, outcome = await follow([[]], state=state_of(ai("Ours"), reminder, later, ai("Theirs", "z")))
+    assert outcome.answer == "Ours"
 
 
 async def test_narration_before_a_crash_is_not_an_answer():
