@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import IntEnum
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOut
 
@@ -170,6 +171,16 @@ class Shares:
             self._bytes[owner] -= size
             if not self._counts[owner]:
                 del self._counts[owner], self._bytes[owner]
+
+
+class NamedLocks:
+    """Locks by name. Each lasts only while it is in use, so none is tied to an event loop that has ended."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def __getitem__(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
 
 class Shutdown(IntEnum):

@@ -100,7 +100,8 @@ class JobExecution(JobFollower):
             lead_spent=job.usage,
         )
         if previous and previous.record.job == job.id:
-            record.resumes = previous.record.resumes
+            before = previous.record
+            record.resumes, record.repairs, record.files = before.resumes, before.repairs, before.files
 
         async def begin() -> None:
             body, notes = await self._prepare(prompt, record, previous)
@@ -115,6 +116,8 @@ class JobExecution(JobFollower):
                 await states.change(self.conversation, job, "running")
             else:
                 states.announce(self.conversation, job)
+            if turn.ended:
+                states.announce(self.conversation, turn.ended)
             await on_started()
 
         self._began = began

@@ -90,6 +90,8 @@ class JobQueue:
             await claim.confirm()
             job.one_handle, job.host = True, None
             await self._scope.states.change(conversation, job, "queued", turn.notes)
+            if turn.ended:
+                self._scope.states.announce(conversation, turn.ended)
 
     async def find(self, job_id: str) -> WaitingRecord | None:
         thread = await self._accounts.service.thread(self._thread_id(job_id)) if ids.is_job_id(job_id) else None

@@ -1,10 +1,12 @@
 """What the caller of a job is told: its progress, its answer or question, or its error and the way on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from cosmo_deerflow.errors import BadOutput, BridgeError, BudgetExceeded, Incomplete
+from pydantic import JsonValue
+
+from cosmo_deerflow.errors import BadInput, BadOutput, BridgeError, BudgetExceeded, Incomplete, NotFound, Overloaded
 from cosmo_deerflow.jobs.follower import WAY_BROKE, Finished, JobFollower
 from cosmo_deerflow.model.events import Emit, Event, FileSoFar, Reasoning, Retry, Text, ToolResult
 from cosmo_deerflow.model.requests import RequestContext
@@ -44,15 +46,26 @@ async def answer(job: JobFollower, finished: Finished, context: RequestContext, 
             notes |= note_question(job.run, question)
         await job.scope.store.write(conversation, notes)
     files, missing = await download(conversation, outcome.files, context)
-    cited = await sources(conversation, outcome.answer, outcome.files, files, job.reader.seen)
+    texts = list(_strings(finished.data.value)) if finished.data else []
+    texts += [outcome.answer] if not texts or "\\" not in outcome.answer else []  # JSON's escapes would spoil a URL
+    cited = await sources(conversation, texts, outcome.files, files, job.reader.seen)
     return Answer(job.ids, outcome.answer, question, finished.data, outcome.title, *job.usage, files, missing, cited)
+
+
+def _strings(value: JsonValue) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else []:
+        yield from _strings(part)
 
 
 async def explain(job: JobFollower, error: BridgeError, context: RequestContext, stream: bool) -> None:
     """Adds the job's names and cost to its error, and sends what it has written to a caller who cannot fetch it."""
     ids = job.ids
     error.handle, error.conversation, error.usage = ids.handle, ids.conversation, job.usage[1]
-    if isinstance(error, WAY_BROKE):
+    if isinstance(error, BadInput | NotFound):
+        return
+    if isinstance(error, WAY_BROKE | Overloaded):
         error.then(f'The run may go on in DeerFlow. Get its answer with /result {ids.handle} (action "result")')
         return
     if job.reader and isinstance(error, Incomplete | BadOutput | BudgetExceeded):

@@ -3,6 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from cosmo_deerflow.concurrency import NamedLocks
 from cosmo_deerflow.jobs.events import EventStream
 from cosmo_deerflow.jobs.quotas import Quotas
 from cosmo_deerflow.jobs.states import JobStates
@@ -37,6 +38,7 @@ class Scope:
         )
         self.states = JobStates(self.store, self.events, runtime.tasks)
         self.quotas = Quotas(runtime, self.store)
+        self.key_locks = NamedLocks()
         self.owned: dict[str, Owned] = {}
 
     def claim(self, locator: str) -> AbstractAsyncContextManager[Claim]:

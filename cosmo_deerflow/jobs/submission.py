@@ -136,7 +136,7 @@ class Submission:
         if request.key is not None:
             with self._runtime.watchers.hold(turn_of(caller), request.size):
                 # Others with this key wait here, and take no slot.
-                alone = self._runtime.claims.local(f"key {scope.name} {caller.sender} {request.key}")
+                alone = scope.key_locks[f"{caller.sender} {request.key}"]
                 await self._starting.enter_async_context(alone)
             self._fingerprints = await lookup.fingerprints(scope, request)
             if await self._joined(await lookup.read_key(scope, caller, request.key)):

@@ -28,6 +28,7 @@ class Turn:
     prompt: Prompt
     previous: Run | None
     notes: Metadata
+    ended: JobRecord | None = None  # the job whose open question this one closes
 
 
 def check_budget(request: RunRequest, ceiling: int | None) -> None:
@@ -77,9 +78,11 @@ async def next_turn(
     else:
         job = _new_job(request, caller, job_id, scope.settings.token_budget)
         if asker:
-            notes |= _superseded(scope, conversation, asker, job if question else None, request)
+            notes |= _superseded(scope, asker, job if question else None, request)
     if job.budget is not None and job.total_usage.total_tokens >= job.budget:
-        raise BudgetExceeded(f"The job has used its token_budget of {job.budget}: answer with a larger one")
+        raise BudgetExceeded(
+            f"The job has used its token_budget of {job.budget}: answer with a larger one", usage=job.total_usage
+        )
     if (schema := request.output_schema) is not None:
         stored = json.dumps(schema)
         job.output_schema = records.schema_key(ids.digest(stored, chars=16))
@@ -87,7 +90,7 @@ async def next_turn(
         text = f"{text}\n\n{schemas.instruction(schema)}"
     options = run_options(request, scope.settings, question.choice if question else None)
     prompt = Prompt(text, options, "answer" if question else "prompt", () if previous else request.history)
-    return Turn(job, prompt, previous, notes)
+    return Turn(job, prompt, previous, notes, None if asker is job else asker)
 
 
 def _open_question(conversation: Conversation, previous: Run | None, job: JobRecord | None) -> QuestionRecord | None:
@@ -122,9 +125,7 @@ def _new_job(request: RunRequest, caller: Caller, job_id: str | None, default_bu
     )
 
 
-def _superseded(
-    scope: Scope, conversation: Conversation, asker: JobRecord, heir: JobRecord | None, request: RunRequest
-) -> Metadata:
+def _superseded(scope: Scope, asker: JobRecord, heir: JobRecord | None, request: RunRequest) -> Metadata:
     """Ends the job whose question is open. An `heir` answers it, and is held to what is left of its terms."""
     if heir:
         asker.answered, heir.output_schema = True, asker.output_schema

@@ -33,8 +33,14 @@ class JobWatch(JobFollower):
             later = None if self.run.info.active else await self._answering_run(self.run)
             if later is None:
                 return self.run
+            # A record that does not know of its job's later run is one that a late write has set back.
+            is_stale = (
+                self.record is not None
+                and self.record.id == later.record.job
+                and self.record == records.job(self.conversation.metadata, self.record.id)
+            )
             self.run = later
-            self.record = records.job(self.conversation.metadata, later.record.job)
+            self.record = None if is_stale else records.job(self.conversation.metadata, later.record.job)
 
     async def result(self, wait_s: float) -> Finished:
         assert self.run

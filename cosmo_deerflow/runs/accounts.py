@@ -1,12 +1,12 @@
 """Which DeerFlow user each caller is, and whether callers are kept apart."""
 
-import asyncio
 import logging
 import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from cosmo_deerflow.concurrency import NamedLocks
 from cosmo_deerflow.errors import BridgeError, Forbidden, LoginFailed
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.http import HttpStatusError
@@ -45,7 +45,7 @@ class Accounts:
         self._gateway = gateway
         self._settings = settings
         self._named = {caller.key: (name, caller) for name, caller in settings.callers.items()}
-        self._proving, self._reading_memory = asyncio.Lock(), asyncio.Lock()
+        self._locks = NamedLocks()
         self._token_problem: str | None = None
         self._proof_until = 0.0
         self._memory_off_until = 0.0
@@ -97,7 +97,7 @@ class Accounts:
     async def prove(self) -> str | None:
         """Why the token is not used, if one is set. Raises while the Gateway cannot tell."""
         if self._settings.deerflow_token and time.monotonic() >= self._proof_until:
-            async with self._proving:
+            async with self._locks["proof"]:
                 if time.monotonic() >= self._proof_until:
                     problem = await self._isolation_problem()
                     if problem and self.uses_token:  # to fall back on the login now would start keyed jobs again
@@ -119,7 +119,7 @@ class Accounts:
         if self.uses_token or self._settings.shared_memory or time.monotonic() < self._memory_off_until:
             return
         asked_at = time.monotonic()
-        async with self._reading_memory:
+        async with self._locks["memory"]:
             if asked_at < self._memory_off_until:
                 return
             try:

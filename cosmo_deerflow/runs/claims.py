@@ -11,9 +11,8 @@ import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from typing import Literal
-from weakref import WeakValueDictionary
 
-from cosmo_deerflow.concurrency import BackgroundTasks
+from cosmo_deerflow.concurrency import BackgroundTasks, NamedLocks
 from cosmo_deerflow.errors import BridgeError, Unreachable
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.model import ids
@@ -102,17 +101,13 @@ class Claims:
         self.host = secrets.token_hex(8)
         self._accounts = accounts
         self._tasks = tasks
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks = NamedLocks()
         self._presence: Claim | None = None
-
-    def local(self, name: str) -> asyncio.Lock:
-        """A lock within this process."""
-        return self._locks.setdefault(name, asyncio.Lock())
 
     @asynccontextmanager
     async def hold(self, name: str) -> AsyncIterator[Claim]:
         """Waits for it. A dead host's keeps others waiting for TTL_S at most."""
-        async with self.local(f"claim {name}"):
+        async with self._locks[name]:
             claim = await self._take(name)
             keeping = self._tasks.spawn(claim.keep())
             try:

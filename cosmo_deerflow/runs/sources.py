@@ -31,10 +31,10 @@ def note_seen(conversation: Conversation, urls: Iterable[str]) -> Metadata:
 
 
 async def sources(
-    conversation: Conversation, text: str, paths: Sequence[str], files: Sequence[File], seen: set[str]
+    conversation: Conversation, texts: Sequence[str], paths: Sequence[str], files: Sequence[File], seen: set[str]
 ) -> tuple[Source, ...]:
     """`seen` holds the URLs that the run's own stream showed."""
-    gateway, thread_id, texts = conversation.gateway, conversation.thread_id, [text]
+    gateway, thread_id, texts = conversation.gateway, conversation.thread_id, list(texts)
     for file in files:
         if file.filename.lower().endswith((".md", ".markdown")):
             data = file.data
