@@ -134,6 +134,8 @@ def ask(
     choices = Choices(**{field.name: flags.pop(field.name) for field in fields(Choices)})
     if choices.key and result not in (None, _NO_HANDLE) and not is_handle(str(result)):
         words, result = (str(result), *words), _NO_HANDLE  # in `--key K --result yes`, that is the answer
+    if words == ("/result",) and (choices.key or last):
+        words = ()
     job = _named_job(result, choices, last, has_prompt=bool(words))
     if not words and (files or not (job or last)):
         raise click.UsageError("Give a PROMPT, or - to read it from stdin")

@@ -3,7 +3,8 @@
 from cosmo_deerflow.client.client import Client
 from cosmo_deerflow.client.files import ResultFile
 from cosmo_deerflow.client.follower import JobProgress, Refetch
-from cosmo_deerflow.client.job import InputRequired, Job, JobResult, StopResult
+from cosmo_deerflow.client.job import InputRequired, Job
+from cosmo_deerflow.client.results import JobResult, StopResult
 from cosmo_deerflow.model import events
 
 __all__ = [

@@ -12,9 +12,10 @@ from pydantic import JsonValue, PydanticUserError, TypeAdapter
 
 from cosmo_deerflow.client.dendrite import DendriteTransport
 from cosmo_deerflow.client.follower import Follower, OnProgress
-from cosmo_deerflow.client.job import Job, JobResult, OnQuestion, Prompt, T, Watcher
+from cosmo_deerflow.client.job import Job, OnQuestion, Prompt, Watcher
 from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.client.pacer import pacing
+from cosmo_deerflow.client.results import JobResult, T
 from cosmo_deerflow.client.transport import Transport, checked, expect
 from cosmo_deerflow.client.uploads import FileInput, checked_uploads
 from cosmo_deerflow.errors import BadInput, BridgeError, nearest, quoted

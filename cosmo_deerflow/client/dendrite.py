@@ -1,8 +1,8 @@
 """The way to DeerFlow's Neuron, on any Synapse."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from cosmonapse import Dendrite
 from cosmonapse.dendrite import DendriteProtocolError
@@ -20,47 +20,64 @@ from cosmo_deerflow.synapse import privates
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
 from cosmo_deerflow.synapse.inputs import write_request
+from cosmo_deerflow.synapse.signals import Ending
 from cosmo_deerflow.synapse.sizes import limit_of
+
+SILENCE_S = 45.0  # three of our Axon's keepalives
+
+
+@contextmanager
+def _sending() -> Iterator[None]:
+    try:
+        yield
+    except DendriteProtocolError as error:
+        raise BadSetting(f"Client.on needs an orchestrator Dendrite: {error}") from None
+    except (OSError, RuntimeError, AssertionError, nats_errors.Error) as error:  # as each Synapse says it is closed
+        raise Unreachable(f"The Dendrite's Synapse took no signal: {error}") from None
 
 
 class DendriteTransport:
-    """TASKs through the caller's Dendrite. It subscribes at its first call, and until `aclose`."""
+    """TASKs through the caller's Dendrite. It is subscribed while it is open, or a call is under way."""
 
     def __init__(self, dendrite: Dendrite, neuron_id: str, object_store: str | None) -> None:
         self._dendrite = dendrite
         self._neuron_id = neuron_id
         self._object_store = object_store
         self._neuron: NeuronClient | None = None
-        self._opening = asyncio.Lock()
+        self._starting = asyncio.Lock()
+        self._listeners = 0
+        self._open = AsyncExitStack()
         self._has_answered = False
+        self._sends_progress = False
 
     async def open(self) -> None:
-        await self._opened()
+        await self._open.enter_async_context(self._listening())
 
     async def aclose(self) -> None:
-        neuron, self._neuron = self._neuron, None
-        if neuron:
-            await neuron.aclose()
+        await self._open.aclose()
 
     async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload] = ()) -> Result:
-        def heard(event: Event) -> None:
-            self._has_answered = True
-            on_event(event)
+        may_repeat = not isinstance(request, RunRequest) or bool(request.key or request.reply)
+
+        async def next_item() -> Event | Ending | None:
+            item = await task.next(SILENCE_S)
+            self._has_answered = True  # if only the probe, which raises for an absent Neuron
+            self._sends_progress |= not (item is None or isinstance(item, Ending))
+            # Replicas answer the probe for a host that died with our TASK. But a stock Axon is silent as it works.
+            if item is None and (may_repeat or self._sends_progress):
+                raise Unreachable(f"The Neuron {self._neuron_id} is silent: its TASK was lost, or its host has died")
+            return item
 
         async with AsyncExitStack() as stack:
             if files and isinstance(request, RunRequest):
                 fits = inline_bytes(files) <= limit_of(self._dendrite.synapse).room([write_request(request), None])
                 with_files = None if fits else stored(request, files, self._bucket())
                 request = await stack.enter_async_context(with_files) if with_files else attached(request, files)
-            task = stack.enter_context((await self._opened()).open())
-            try:
+            task = stack.enter_context((await stack.enter_async_context(self._listening())).open())
+            with _sending():
                 await task.send(write_request(request))
-            except DendriteProtocolError as error:
-                raise BadSetting(f"Client.on needs an orchestrator Dendrite: {error}") from None
-            except (OSError, RuntimeError, nats_errors.Error) as error:
-                raise Unreachable(f"The Dendrite's Synapse took no TASK: {error}") from None
             try:
-                return await follow(request, task.next, task.stop, heard)
+                return await follow(request, next_item, task.stop, on_event)
             finally:
                 self._has_answered |= task.state is not TraceState.WORKING
 
@@ -73,13 +90,22 @@ class DendriteTransport:
     async def job_events(self) -> None:
         return None
 
-    async def _opened(self) -> NeuronClient:
-        async with self._opening:
-            if self._neuron is None:
-                neuron = NeuronClient(self._dendrite, self._neuron_id)
-                await neuron.start()
-                self._neuron = neuron
-        return self._neuron
+    @asynccontextmanager
+    async def _listening(self) -> AsyncIterator[NeuronClient]:
+        self._listeners += 1
+        try:
+            async with self._starting:
+                if self._neuron is None:
+                    neuron = NeuronClient(self._dendrite, self._neuron_id)
+                    with _sending():
+                        await neuron.start()
+                    self._neuron = neuron
+            yield self._neuron
+        finally:
+            self._listeners -= 1
+            if self._neuron and not self._listeners:
+                neuron, self._neuron = self._neuron, None
+                await neuron.aclose()
 
     def _bucket(self) -> Bucket:
         synapse = self._dendrite.synapse

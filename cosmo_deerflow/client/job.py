@@ -1,75 +1,43 @@
-"""A job as its caller holds it, and what the job gives."""
+"""A job as its caller holds it."""
 
 import asyncio
 import inspect
 import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, cast
+from typing import Generic, TypeVar, cast
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 from pydantic_core import to_json
-from typing_extensions import TypeVar
 
+from cosmo_deerflow.client import pieces
 from cosmo_deerflow.client.files import ResultFile
 from cosmo_deerflow.client.follower import Follower, JobProgress, OnProgress
 from cosmo_deerflow.client.pacer import Pacer
+from cosmo_deerflow.client.results import JobResult, StopResult, T
 from cosmo_deerflow.client.transport import checked, expect
 from cosmo_deerflow.client.uploads import FileInput, Upload, checked_uploads
 from cosmo_deerflow.errors import (
+    BadInput,
     BadOutput,
     BridgeError,
     Busy,
-    NotFound,
-    PartLost,
     RunCancelled,
     TimedOut,
     TooLarge,
     first_problem,
 )
-from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.questions import Question
-from cosmo_deerflow.model.requests import FileRequest, JobRef, Reply, Request, ResultRequest, RunRequest, StopRequest
-from cosmo_deerflow.model.results import Answer, Data, Detached, FilePiece, Result, Source, Stopped, TextPiece
-from cosmo_deerflow.synapse.outputs import read_result
-from cosmo_deerflow.usage import Usage
+from cosmo_deerflow.model.requests import FileRequest, Reply, Request, ResultRequest, RunRequest, StopRequest
+from cosmo_deerflow.model.results import Answer, Detached, Result, Stopped, TextPiece
 
-T = TypeVar("T", covariant=True, default=JsonValue)
 D = TypeVar("D")
 ReplyValue = str | int | float | bool | Mapping[str, object]
 """Text, an option or its number, or a form's values."""
 OnQuestion = Callable[[Question], ReplyValue | Awaitable[ReplyValue | None] | None]
 MAX_QUESTIONS = 100  # that `on_question` answers in a row: a model may never stop asking
-
-
-@dataclass(frozen=True, slots=True)
-class JobResult(Generic[T]):
-    """A job's whole answer. `usage` counts all its runs and subagents. Without a schema, `data` is None."""
-
-    text: str
-    data: T
-    handle: str
-    conversation: str
-    usage: Usage = Usage()
-    files: dict[str, ResultFile] = field(default_factory=dict)
-    missing_files: tuple[str, ...] = ()
-    sources: tuple[Source, ...] = ()
-    title: str | None = None
-    job_id: str | None = None
-    has_data: bool = False  # tells `data` that is null from none
-
-
-@dataclass(frozen=True, slots=True)
-class StopResult:
-    """What a stop did, and what the job had cost by then. It is false if the job had ended."""
-
-    stopped: bool
-    usage: Usage
-
-    def __bool__(self) -> bool:
-        return self.stopped
 
 
 class InputRequired(BridgeError):
@@ -106,6 +74,10 @@ class Watcher:
     on_event: OnProgress | None = None
     on_question: OnQuestion | None = None
     pacer: Pacer | None = None
+
+    def __post_init__(self) -> None:
+        if inspect.iscoroutinefunction(self.on_event):
+            raise BadInput("on_event must be a plain function: to await between events, iterate job.events()")
 
 
 class Job(Generic[T]):
@@ -187,14 +159,7 @@ class Job(Generic[T]):
 
     async def partial(self) -> JobResult[None]:
         """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
-        first, text = await self._text()
-        files, missing = [], []
-        for name in first.files:
-            try:
-                files.append(await self._piece(first.ids.handle, name, 0))
-            except NotFound:
-                missing.append(name)
-        return self._result(Answer(first.ids, text, files=tuple(files), missing_files=tuple(missing)), None)
+        return self._result(await pieces.so_far(self._follower), None)
 
     async def wait(self, pacer: Pacer | None = None) -> None:
         """Waits as `result` does, and leaves the job's failure or question for `result` to raise."""
@@ -210,6 +175,12 @@ class Job(Generic[T]):
         request = replace(prompt.request, key=await self._follower.wire_key(), stream=on_event is not None)
         reply = await self._send(request, on_event, prompt.files)
         return None if isinstance(reply, Detached) else expect(Answer, reply)
+
+    async def _send(self, request: Request, on_event: OnProgress | None, files: Sequence[Upload] = ()) -> Result:
+        try:
+            return await self._follower.send(request, on_event, files)
+        except TooLarge as error:
+            return await pieces.whole_answer(self._follower, error, self._schema)
 
     async def _follow(self, watcher: Watcher, *, afresh: bool = False) -> JobResult[T]:
         # An answer is final. A question may have been answered since, by another caller.
@@ -261,9 +232,7 @@ class Job(Generic[T]):
             ).then("Its text is kept: job(handle).result() gives it") from None
 
     def _result(self, answer: Answer, data: D) -> JobResult[D]:
-        async def fetch(name: str, offset: int) -> File:
-            return await self._piece(answer.ids.handle, name, offset)
-
+        fetch = partial(pieces.file_piece, self._follower, answer.ids.handle)
         return JobResult(
             answer.text,
             data,
@@ -277,35 +246,3 @@ class Job(Generic[T]):
             answer.ids.job_id,
             answer.data is not None,
         )
-
-    async def _text(self) -> tuple[TextPiece, str]:
-        """The first piece of the job's text, and all of it."""
-        ref = await self._follower.ref()
-        first = expect(TextPiece, await self._follower.send(FileRequest(ref)))
-        parts, offset = [first.text], len(first.text)
-        while offset < first.size:
-            piece = expect(TextPiece, await self._follower.send(FileRequest(ref, offset=offset)))
-            if piece.size != first.size or not piece.text:
-                raise PartLost("The job's text changed while it was being fetched")
-            parts.append(piece.text)
-            offset += len(piece.text)
-        return first, "".join(parts)
-
-    async def _send(self, request: Request, on_event: OnProgress | None, files: Sequence[Upload] = ()) -> Result:
-        """The reply to `request`, put together from pieces if it is larger than a signal."""
-        try:
-            return await self._follower.send(request, on_event, files)
-        except TooLarge as error:
-            if error.rest is None:
-                raise
-            answer = replace(expect(Answer, read_result(request, error.rest)), text=(await self._text())[1])
-            if not error.rest.get("data_in_text"):
-                return answer
-            from cosmo_deerflow.schemas import read_data  # late: few callers ever need jsonschema
-
-            if self._schema is None or not isinstance(data := await read_data(self._schema, answer.text), Data):
-                raise error.then("Give the job its `output`, and the data is read from the text") from None
-            return replace(answer, data=data)
-
-    async def _piece(self, handle: str, name: str, offset: int) -> File:
-        return expect(FilePiece, await self._follower.send(FileRequest(JobRef(handle), name, offset))).file

@@ -1,6 +1,7 @@
 """The way to DeerFlow's Synadia agent."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 
@@ -12,7 +13,7 @@ from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.client import keys
 from cosmo_deerflow.client.transport import OnEvent, follow
 from cosmo_deerflow.client.uploads import Upload, attached, inline_bytes, stored
-from cosmo_deerflow.errors import BadSetting, BridgeError
+from cosmo_deerflow.errors import BadSetting, BridgeError, Unreachable
 from cosmo_deerflow.model.requests import Request, RunRequest
 from cosmo_deerflow.model.results import Result
 from cosmo_deerflow.settings.agent import slug
@@ -22,6 +23,7 @@ from cosmo_deerflow.synadia.commands import write_envelope
 from cosmo_deerflow.synadia.remote import CutOff, RemoteAgent
 
 LOCAL_URL = "nats://127.0.0.1:4222"  # where `start --local` listens
+REDISCOVER_S = 60.0  # replicas come and go, and their limits may change
 
 
 def nats_options(settings: NatsSettings) -> NatsSettings:
@@ -43,6 +45,7 @@ class NatsTransport:
         self._link = NatsConnection(nats_options(settings))
         self._finding: asyncio.Task[RemoteAgent] | None = None
         self._agent: RemoteAgent | None = None
+        self._found_at = 0.0
         self._is_closed = False
         self._is_cut_off = False
 
@@ -61,7 +64,7 @@ class NatsTransport:
         """Calls that come together share one search, and its failure."""
         if self._is_closed:
             raise BridgeError("The Client is closed: use it, its jobs and their files within its `async with`")
-        if self._agent is None:
+        if self._agent is None or time.monotonic() - self._found_at > REDISCOVER_S:
             if self._finding is None or self._finding.done():
                 self._finding = asyncio.create_task(self._find())
             self._agent = await asyncio.shield(self._finding)
@@ -117,4 +120,14 @@ class NatsTransport:
         settings, nc = self._settings, await self._link.connect()
         # Only the owner is left open: a named session is shared, so nobody should land in one unasked.
         address = f"{settings.agent}.{slug(settings.owner or '') or '*'}.{slug(settings.session or 'default')}"
-        return await RemoteAgent.find(nc, address, settings.caller_grace_s, self._link.signer)
+        known = self._agent
+        try:
+            found = await RemoteAgent.find(
+                nc, known.address if known else address, settings.caller_grace_s, self._link.signer
+            )
+        except Unreachable:
+            if known is None:
+                raise
+            found = known  # the request itself will tell
+        self._found_at = time.monotonic()
+        return found

@@ -67,10 +67,12 @@ async def test_last_goes_on_with_the_conversation_and_recalls_and_completes_what
         await person.leaves()
     async with on_terminal("chat", *flags, "--last") as terminal:
         person = Person(terminal)
-        await person.types("/de", end="")
-        await terminal.shows("/deep-research")
+        await person.types("/skills")  # by its end the editor has them too
+        await person.types("/dee", end="\t")
+        seen = terminal.text.count("p-research")
+        await until(lambda: terminal.text.count("p-research") > seen)
         terminal.type("\x03")
-        await person.types("\x1b[A", end="")
+        await person.types("\x1b[A\x1b[A", end="")
         await until(lambda: terminal.text.count("first words") >= 2)
         terminal.type(" again\r")
         await person.types("/new")

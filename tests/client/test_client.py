@@ -7,10 +7,10 @@ import secrets
 from contextlib import aclosing
 
 import pytest
-from cosmonapse import Dendrite, connect_synapse
+from cosmonapse import Axon, Dendrite, MemorySynapse, connect_synapse
 from pydantic import BaseModel, field_validator
 
-from cosmo_deerflow import BridgeError, Client, DeerFlowAxon, InputRequired, Source, events
+from cosmo_deerflow import BridgeError, Client, DeerFlowAxon, DeerFlowNeuron, InputRequired, Source, events
 from tests.client.conftest import on_gateways, play
 from tests.harness.callers import until, unwrapped, words
 
@@ -231,6 +231,7 @@ async def test_on_the_dev_synapse_an_answer_and_a_file_larger_than_a_signal_are_
         ({"files": ["absent"]}, "does not exist"),
         ({"files": [("../a", b"")]}, "Unsafe"),
         ({"model": "\udcff"}, "UTF-8"),
+        ({"on_event": asyncio.sleep}, "plain function"),
         ({"output": asyncio.Event}, "pydantic"),
         ({"output": Company, "output_schema": {}}, "not both"),
     ],
@@ -238,3 +239,33 @@ async def test_on_the_dev_synapse_an_answer_and_a_file_larger_than_a_signal_are_
 async def test_a_bad_keyword_is_refused_before_anything_is_sent(options, problem):
     error = await failure(Client(transport=None).run("hi", **options))
     assert error.code == "BAD_INPUT" and problem in error.message
+
+
+async def test_a_task_that_is_lost_is_sent_again_if_it_has_a_key(standin, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.client.dendrite.SILENCE_S", 0.3)
+    inputs = []
+
+    async def lose_the_first(input, context):
+        inputs.append(input)
+        return await (neuron(input) if len(inputs) > 1 else asyncio.sleep(60))
+
+    dendrite = Dendrite(synapse=MemorySynapse())
+    dendrite.attach_axon(Axon(neuron_id="deerflow", neuron_fn=lose_the_first))
+    async with DeerFlowNeuron(deerflow_url=standin.url) as neuron, dendrite:
+        assert (await Client.on(dendrite).run("@tokens 2", key="k")).text == words(2)
+    assert len(standin.runs) == 1
+
+
+async def test_a_wrong_address_is_unreachable_at_once_and_names_what_is_there(
+    serve, connect, standin, wire, monkeypatch
+):
+    monkeypatch.setattr("cosmo_deerflow.synadia.remote.DISCOVERY_S", 0.3)
+    monkeypatch.setattr("cosmo_deerflow.synapse.liveness.PROBE_EVERY_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.synapse.liveness.ABSENT_S", 0.3)
+    await serve(standin)
+    heard = []
+    async with serve.host.orchestrator() as dendrite:
+        client = await connect(serve.host, agent="dg") if wire == "nats" else Client.on(dendrite, "deerflo")
+        error = await failure(client.run("hi", key="k", on_event=heard.append))
+    assert (error.code, error.recoverable, heard) == ("UNREACHABLE", True, [])
+    assert (serve.host.owner if wire == "nats" else "deerflow") in error.message

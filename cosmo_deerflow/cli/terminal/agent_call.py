@@ -33,12 +33,17 @@ class AgentCall(Call):
         self._envelope = envelope
         self._files = files
         self._stream: ChunkStream | None = None
+        self._saved = 0  # of the stream's attachments
 
     async def run(self) -> End:
         try:
             async with self._agent.prompt(self._with_files()) as self._stream:
                 self.stage = Stage.SENT
-                return await self._converse(self._stream)
+                try:
+                    return await self._converse(self._stream)
+                except BridgeError:
+                    await self._save_attachments(self._stream)
+                    raise
         except BridgeError as error:
             return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
 
@@ -66,16 +71,18 @@ class AgentCall(Call):
                 question = questions.Question(permission_text(item))
             elif isinstance(item, signals.Clarification):
                 question = questions.from_payload(item.payload)
-                await self._save(_files(item.payload.get("context")))
             else:
                 self._show(item)
                 continue
+            await self._save_attachments(stream)
             if (typed := await self._ask(question)) is None:
                 return End(outcome="question")
             await stream.reply(Envelope(prompt=typed))
         output = item.value if isinstance(item.value, dict) else {}
         meta, end = output.get("meta"), End(outcome="answer", answer=str(output.get("response", "")))
-        await self._save(_files(meta))
+        await self._save_attachments(stream)
+        for name in _left_out(meta):
+            self._show(events.Status(f"The file {name} is too large to be sent here"))
         if rest := {name: value for name, value in output.items() if name not in ("response", "meta")}:
             self._show(events.Status(f"output:{json.dumps(rest, ensure_ascii=False)}"))
         with suppress(ValidationError):
@@ -83,14 +90,16 @@ class AgentCall(Call):
             end.usage = usage if (usage := records.Usage.model_validate(counts)).total_tokens else None
         return end
 
+    async def _save_attachments(self, stream: ChunkStream) -> None:
+        """Those of its responses that are not saved yet, and those of a query that waits."""
+        files, self._saved = stream.reader.files[self._saved :], len(stream.reader.files)
+        for attachment in (stream.query and stream.query.attachments) or []:
+            data = decoded("file", attachment.content)
+            files.append(File(attachment.filename, len(data), data))
+        await self._save(map(ResultFile, files))
 
-def _files(meta: JsonValue) -> list[ResultFile]:
-    """The files that came with an output or a question."""
-    lists = [meta.get("artifacts"), meta.get("attachments")] if isinstance(meta, dict) else []
-    found = []
-    for entry in (entry for entries in lists if isinstance(entries, list) for entry in entries):
-        match entry:
-            case {"filename": str(name), "content": str(content)}:
-                data = decoded("file", content)
-                found.append(ResultFile(File(name, len(data), data)))
-    return found
+
+def _left_out(meta: JsonValue) -> list[str]:
+    artifacts = meta.get("artifacts") if isinstance(meta, dict) else None
+    listed = [one for one in artifacts if isinstance(one, dict)] if isinstance(artifacts, list) else []
+    return [str(one["filename"]) for one in listed if "filename" in one and "content" not in one]

@@ -75,7 +75,7 @@ class Editor(Keyboard):
         self._on_interrupt = on_interrupt
         self._answers = PromptSession[str](key_bindings=_keys())
         self._prompts = PromptSession[str](
-            history=_TypedHistory(), completer=_Commands(meanings), key_bindings=_keys(), reserve_space_for_menu=6
+            history=_TypedHistory(), completer=_Commands(meanings), key_bindings=_keys(), complete_while_typing=False
         )
 
     def discard_typed(self) -> None:

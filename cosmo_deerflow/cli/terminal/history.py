@@ -66,7 +66,7 @@ class JobEntry(Entry):
 
 def state_after(error: BridgeError) -> JobState | None:
     """A job's state as its error tells it. None if the error is of the request or its way, and not of the job."""
-    return _STATES.get(error.code)
+    return "failed" if error.code == "BAD_INPUT" and error.usage else _STATES.get(error.code)
 
 
 class TypedEntry(Entry):

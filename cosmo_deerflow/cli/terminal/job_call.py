@@ -185,12 +185,12 @@ class JobCall(Call):
 
     async def _failed(self, error: BridgeError) -> End:
         job = self._job
+        if job and job.conversation and error.code != "NOT_FOUND" and (state := state_after(error)):
+            self._remember(error.usage, state)
         if error.code in REFUSALS:
             return self._end("refused", error.message)
         end = self._end("failed", error.message, error.usage, resumable=error.code in (*BREAKS, "SAVE_FAILED"))
         end.code = error.wire_code
-        if job and job.handle and (state := state_after(error)):
-            self._remember(error.usage, state)
         if job and job.handle and error.code in _WITH_TEXT_SO_FAR:
             try:
                 so_far = await job.partial()
