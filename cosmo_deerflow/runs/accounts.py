@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from cosmo_deerflow.concurrency import NamedLocks
@@ -134,7 +134,17 @@ class Accounts:
                 )
             self._memory_off_until = time.monotonic() + MEMORY_CHECK_S
 
+    async def _takes_anyone(self) -> bool:
+        no_login = dict.fromkeys(("deerflow_username", "deerflow_password", "deerflow_cookie", "deerflow_csrf_token"))
+        async with aclosing(Gateway(self._settings.model_copy(update=no_login))) as stranger:
+            with suppress(LoginFailed):
+                await stranger.models()
+                return True
+        return False
+
     async def _isolation_problem(self) -> str | None:
+        if await self._takes_anyone():
+            return "DeerFlow's auth is off, so it takes requests from anyone"
         owner, other = self.client(f"{SERVICE_USER}-proof-a"), self.client(f"{SERVICE_USER}-proof-b")
         thread_id = f"cp-{secrets.token_hex(16)}"
         try:
@@ -143,7 +153,7 @@ class Accounts:
             return "DeerFlow rejects it"
         try:
             if await other.touch(thread_id):
-                return "one user can reach another's thread, as when DeerFlow's auth is off or is older than 2.1"
+                return "one user can reach another's thread, as on DeerFlow 2.0"
             if not await owner.touch(thread_id):
                 return "a user cannot change their own thread with it, as on DeerFlow 2.0"
             return None
