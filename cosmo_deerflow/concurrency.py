@@ -224,11 +224,16 @@ class InFlight:
         return self.stage > Shutdown.NONE
 
     @asynccontextmanager
-    async def limited(self, timeout_s: float | None, until: Shutdown = Shutdown.GRACE_OVER) -> AsyncIterator[Ticket]:
-        """Raises TimedOut or ShuttingDown in place of the cancellation that the body saw."""
+    async def limited(
+        self, timeout_s: float | None, until: Shutdown = Shutdown.GRACE_OVER, *, left_s: float | None = None
+    ) -> AsyncIterator[Ticket]:
+        """Raises TimedOut or ShuttingDown in place of the cancellation that the body saw.
+
+        `left_s` is what is left of a `timeout_s` that began earlier.
+        """
         if self.draining:
             raise draining()
-        timer = asyncio.timeout(timeout_s)
+        timer = asyncio.timeout(timeout_s if left_s is None else left_s)
         ticket = Ticket(self, timer, until)
         try:
             async with timer:

@@ -139,7 +139,7 @@ class JobExecution(JobFollower):
             elif run.info.active and (error := self._spend()):
                 raise error
 
-        return await self._own(begin, run.record.deadline - time.time() if run.info.active else LATE_READING_S, 2)
+        return await self._own(begin, max(run.record.deadline - time.time(), 1) if run.info.active else LATE_READING_S)
 
     async def save_progress(self) -> None:
         async with self._writing:
@@ -240,12 +240,12 @@ class JobExecution(JobFollower):
             self.run, self._launch = Run(RunInfo(run_id=run_id, status="running"), self._launch[1]), None
             self.job.run_id = run_id
 
-    async def _own(self, begin: Hook, timeout_s: float, least_s: float = 0) -> Finished:
+    async def _own(self, begin: Hook, left_s: float) -> Finished:
         scope, job, runtime = self.scope, self.job, self.scope.runtime
-        job.host = runtime.claims.host
+        job.host, timeout_s = runtime.claims.host, scope.settings.run_timeout_s
         try:
             # A shutdown lets a start finish, so that its caller learns the handle.
-            async with runtime.in_flight.limited(max(timeout_s, least_s), Shutdown.FAREWELL_OVER) as ticket:
+            async with runtime.in_flight.limited(timeout_s, Shutdown.FAREWELL_OVER, left_s=left_s) as ticket:
                 scope.owned[job.id], runtime.following[self] = self, time.time()
                 await begin()
                 self._ticket = ticket
