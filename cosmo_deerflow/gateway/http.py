@@ -6,7 +6,6 @@ import time
 from base64 import b64encode
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from http.cookiejar import CookieJar
 from typing import IO, TypedDict, Unpack
 
 import httpx
@@ -89,6 +88,19 @@ class Arguments(TypedDict, total=False):
     stream: bool  # a successful response's body is left unread, and the caller closes it
 
 
+class _NoCookies(httpx.Cookies):
+    """A jar that stays empty."""
+
+    def extract_cookies(self, response: httpx.Response) -> None:
+        pass
+
+
+class _Client(httpx.AsyncClient):
+    """A client that keeps no cookies. The login has its own, which must never go with another user's request."""
+
+    cookies = _NoCookies()  # type: ignore[assignment]
+
+
 class _Pool:
     """The one client, which every user shares. `reachable` is what the last request saw, None before the first."""
 
@@ -103,14 +115,7 @@ class _Pool:
         self.headers = {"Accept-Encoding": "identity"}
         if url.userinfo:  # for a proxy that wants a login of its own
             self.headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
-        self.client = httpx.AsyncClient(transport=self.transport, cookies=_NoCookies())
-
-
-class _NoCookies(CookieJar):
-    """A jar that stays empty. The login keeps its own cookies, which must never go with another user's request."""
-
-    def extract_cookies(self, response: object, request: object) -> None:
-        pass
+        self.client = _Client(transport=self.transport)
 
 
 class Http:
@@ -193,6 +198,8 @@ class Http:
         except httpx.RequestError as error:
             pool.reachable = False
             raise self._no_answer(error) from error
+        if response.is_closed:  # its stream refers back to it, which would keep the bodies until a collection
+            response.stream = httpx.ByteStream(b"")
         pool.reachable = response.status_code not in PROXY_FAILURES
         if not pool.reachable:
             cause = f"HTTP {response.status_code} from it or its proxy"
