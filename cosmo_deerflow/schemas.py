@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from jsonschema import Draft3Validator, Draft202012Validator, FormatChecker, ValidationError, validators
 from jsonschema.exceptions import best_match
@@ -48,6 +49,8 @@ _REFS = ("$ref", "$dynamicRef", "$recursiveRef")
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _PROBLEMS_TOLD = 5
 _workers = ThreadPoolExecutor(8, "schema")
+_WORKERS_OF_A_SCHEMA = 2  # so that many jobs with one slow schema leave room for others
+_shares = WeakValueDictionary[tuple[object, str], asyncio.Semaphore]()
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
@@ -295,7 +298,9 @@ async def _in_a_process(job: Literal["check", "read"], schema: Schema, text: str
             return Misfit(f"checking it took more than {limit_s:.0f} s: a pattern or the schema is too slow")
         return Misfit(one_line("checking it failed: " + done.stderr.decode(errors="replace").strip().split("\n")[-1]))
 
-    return await asyncio.get_running_loop().run_in_executor(_workers, run)
+    loop = asyncio.get_running_loop()
+    async with _shares.setdefault((loop, json.dumps(schema)), asyncio.Semaphore(_WORKERS_OF_A_SCHEMA)):
+        return await loop.run_in_executor(_workers, run)
 
 
 def _work() -> None:

@@ -163,6 +163,14 @@ async def test_a_slow_check_is_ended_and_others_go_on_meanwhile(schema, value, m
     assert "too slow" in (await slow).problem
 
 
+@pytest.mark.slow
+async def test_many_checks_of_one_slow_schema_leave_a_process_for_another():
+    slow = [asyncio.create_task(misfit_of({"pattern": "^(?=a)(a+)+$"}, "a" * 60 + "!")) for _ in range(40)]
+    await asyncio.sleep(0)
+    assert await misfit_of({"pattern": "^(?=a)"}, "a") is None
+    assert sum(check.cancel() for check in slow) > 32
+
+
 async def test_a_long_answer_is_checked_too():
     value = {"name": "é" * 50_000}
     assert await read_data(NAMED, f"Here: {json.dumps(value)}") == Data(value)
