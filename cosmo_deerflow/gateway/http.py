@@ -98,7 +98,7 @@ class _NoCookies(httpx.Cookies):
 class _Client(httpx.AsyncClient):
     """A client that keeps no cookies. The login has its own, which must never go with another user's request."""
 
-    cookies = _NoCookies()  # type: ignore[assignment]
+    cookies = _NoCookies()  # type: ignore[override]
 
 
 class _Pool:
