@@ -43,7 +43,7 @@ from cosmo_deerflow.synapse.context import (
     with_context,
 )
 from cosmo_deerflow.synapse.inputs import read_request
-from cosmo_deerflow.synapse.outputs import Json, read_result, write_error, write_result
+from cosmo_deerflow.synapse.outputs import Json, read_result, write_error, write_rest, write_result
 from cosmo_deerflow.synapse.policy import ToolGuard
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 from cosmo_deerflow.usage import Usage
@@ -230,6 +230,7 @@ def _fitted(result: Result, size: SizeLimit) -> Json:
                 conversation=result.ids.conversation,
                 usage=result.total_usage,
             )
+            error.rest = write_rest(result, lambda rest: size.room(rest) > 2048)
             raise error.then(f'Read it in pieces with action "file", no filename, and handle {error.handle}')
     return reply
 

@@ -25,6 +25,7 @@ from cosmo_deerflow.synapse.signals import SignalWriter
 from cosmo_deerflow.synapse.sizes import limit_of
 
 CENSUS_S = 0.3
+_ERROR_FACTS = ("handle", "conversation", "usage", "rest")
 _RANDOM_CHARS = 16  # of a ULID
 _SEAL_CHARS = 6
 
@@ -191,7 +192,7 @@ class StreamingAxon(Axon):
             case SignalType.CLARIFICATION, _ if context.asks:
                 reply.id = context.asks
             case SignalType.ERROR, dict(marker) if "__error__" in marker:  # a stock Axon drops these
-                reply.payload |= {name: marker[name] for name in ("handle", "conversation", "usage") if name in marker}
+                reply.payload |= {name: marker[name] for name in _ERROR_FACTS if name in marker}
             case SignalType.PERMISSION, made:  # the follow-up TASK will hold nothing of this one
                 held = {"finalize": context.finalize} | ({} if made else task.payload)
                 pending = {"payload": held, "meta": task.meta, "answers": answers}

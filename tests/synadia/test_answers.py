@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.harness.callers import attached, calling, until, unwrapped, words
+from tests.harness.callers import attached, until, unwrapped, words
 from tests.harness.processes import SHARED
 
 REPORT = b"# Report\n" + b"0123456789abcde\n" * 64
@@ -16,7 +16,9 @@ REPORT = b"# Report\n" + b"0123456789abcde\n" * 64
 async def test_a_prompt_is_answered_between_its_run_and_its_summary(caller):
     heard = await caller.ask("hello")
     assert unwrapped(heard.answer) == "echo: hello"
-    assert [status.partition(":")[0] for status in heard.statuses] == ["run", "summary"]
+    assert [status.partition(":")[0] for status in heard.statuses] == ["run", "usage", "summary"]
+    assert heard.details("run")[0]["job_id"] == heard.details("summary")[0]["meta"]["job_id"]
+    assert heard.details("usage")[-1]["total_tokens"] >= 102
     assert heard.details("summary")[0]["usage"] == {"input_tokens": 100, "output_tokens": 2, "total_tokens": 102}
 
 
@@ -114,9 +116,9 @@ async def test_two_callers_never_see_each_others_conversation(caller):
 
 
 @pytest.mark.parametrize("prompt", ["/pdf-skill summarize", "/etc/hosts is what?", "/modest proposal", "/stop.it"])
-async def test_other_slash_words_reach_deerflow_unchanged(standin, start_host, nats_server, prompt):
-    await start_host(standin)
-    async with calling(nats_server.url) as caller:
+async def test_other_slash_words_reach_deerflow_unchanged(standin, embed_host, prompt):
+    host = await embed_host(standin)
+    async with host.caller() as caller:
         await caller.ask(prompt)
     assert [run.prompt for run in standin.runs] == [prompt]
 
@@ -126,6 +128,7 @@ async def test_status_shows_the_load_and_the_gateway(served, caller):
     assert (status["max_runs"], status["queued"], status["gateway_reachable"]) == (256, 0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.exists(), reason="the protocol checker is absent")
 def test_the_protocol_check_passes(served):
     check = [sys.executable, SHARED / "tools/protocol_check.py", served.nats_url, f"df.{served.name}", "@ask"]

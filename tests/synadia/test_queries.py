@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from synadia_ai.agents import Envelope
 
-from tests.harness.callers import attached, calling, until, unwrapped
+from tests.harness.callers import attached, until, unwrapped
 
 
 async def test_a_plain_question_is_asked_once_and_alone(caller):
@@ -47,9 +47,9 @@ async def test_several_questions_in_a_row_and_a_file_in_the_reply(caller):
     assert heard.details("summary")[0]["usage"]["input_tokens"] == 400
 
 
-async def test_no_reply_is_an_error_that_says_so_and_the_question_stays_open(gateway, start_host, nats_server):
-    await start_host(gateway, "--query-timeout-s", 0.3)
-    async with calling(nats_server.url) as caller:
+async def test_no_reply_is_an_error_that_says_so_and_the_question_stays_open(gateway, embed_host):
+    host = await embed_host(gateway, query_timeout_s=0.3)
+    async with host.caller() as caller:
         heard = await caller.ask("/mode pro @ask")
         assert heard.code == 500 and "query_timeout_s" in heard.error and f"/result {heard.handle}" in heard.error
         # @todos works only in pro mode, so the answer resumes the run as it was asked.

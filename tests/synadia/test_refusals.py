@@ -6,7 +6,7 @@ import json
 import pytest
 from synadia_ai.agents import Attachment
 
-from tests.harness.callers import attached, calling
+from tests.harness.callers import attached
 from tests.harness.processes import cli
 from tests.synadia.raw import refusal
 
@@ -36,9 +36,9 @@ BAD = [
 ]
 
 
-async def test_each_bad_request_gets_one_line_and_the_host_goes_on(standin, start_host, nats_server):
-    await start_host(standin, "--allowed-modes", "pro", "--allowed-models", "scripted", "--max-payload", "4KB")
-    async with calling(nats_server.url) as caller:
+async def test_each_bad_request_gets_one_line_and_the_host_goes_on(standin, embed_host):
+    host = await embed_host(standin, allowed_modes="pro", allowed_models="scripted", max_payload="4KB")
+    async with host.caller() as caller:
         for code, cause, text, fields in BAD:
             heard = await caller.ask(text, **fields)
             assert (heard.code, cause in (heard.error or "")) == (code, True), (text, fields, heard.error)
@@ -57,9 +57,9 @@ async def test_each_bad_request_gets_one_line_and_the_host_goes_on(standin, star
     assert standin.runs[0].body["context"]["model_name"] == "scripted"
 
 
-async def test_no_other_envelope_field_reaches_deerflow(standin, start_host, nats_server):
-    await start_host(standin)
-    async with calling(nats_server.url) as caller:
+async def test_no_other_envelope_field_reaches_deerflow(standin, embed_host):
+    host = await embed_host(standin)
+    async with host.caller() as caller:
         fields = {"thread_id": "theirs", "messages": [{"role": "user", "content": "theirs"}], "config": "theirs"}
         assert (await caller.ask("@tokens 1", clarification={"answer": "theirs"}, **fields)).answer == "w0 "
     assert "theirs" not in json.dumps([standin.runs[0].body, list(standin.threads)])
@@ -78,18 +78,18 @@ async def test_start_exits_while_long_term_memory_is_on(standin, nats_server):
     assert all(way in result.stderr for way in ["--shared-memory", "--session", "memory off"])
 
 
-@pytest.mark.parametrize("flags", [["--shared-memory"], ["--session", "team"]])
-async def test_memory_may_be_on_where_the_operator_shares_it(standin, start_host, nats_server, flags):
+@pytest.mark.parametrize("settings", [{"shared_memory": True}, {"session": "team"}])
+async def test_memory_may_be_on_where_the_operator_shares_it(standin, embed_host, settings):
     standin.memory = True
-    await start_host(standin, *flags)
-    async with calling(nats_server.url) as caller:
+    host = await embed_host(standin, **settings)
+    async with host.caller() as caller:
         assert (await caller.ask("@tokens 1")).answer == "w0 "
 
 
-async def test_memory_that_is_turned_on_later_gets_403(standin, start_host, nats_server):
-    await start_host(standin)
+async def test_memory_that_is_turned_on_later_gets_403(standin, embed_host):
+    host = await embed_host(standin)
     standin.memory = True
-    async with calling(nats_server.url) as caller:
+    async with host.caller() as caller:
         while (heard := await caller.ask("@sleep 0.2")).code is None:
             pass  # what DeerFlow last said of its memory stands for two seconds
     assert heard.code == 403 and "--shared-memory" in heard.error

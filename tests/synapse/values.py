@@ -1,5 +1,7 @@
 """Strategies for the values that cross a wire."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from cosmo_deerflow.model import events, requests, results
@@ -54,7 +56,7 @@ RUNS = st.builds(
     reply=st.none() | st.builds(requests.Reply, WORD, handle=st.just(HANDLE), run_id=WORD),
     attachments=few(st.builds(Attachment, WORD, st.binary(max_size=4))),
     key=st.none() | WORD,
-)
+).map(lambda request: replace(request, key=None) if request.reply else request)
 _INFO = st.builds(results.JobInfo, WORD, st.just("running"), WORD, WORD, st.integers(0, 9), title=TEXT)
 REPLIES = st.one_of(  # a request, and a result that it may get
     st.tuples(RUNS, ANSWERS),
