@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -12,6 +13,7 @@ from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.tools import ToolSettings
 from cosmo_deerflow.synapse.registry import census
+from cosmo_deerflow.tools.http import IN_USE
 from cosmo_deerflow.tools.server import SERVER_NAME, checked_token
 from cosmo_deerflow.tools.targets import AgentTarget, Connections, Target, open_targets
 from cosmo_deerflow.tools.toolbox import definitions
@@ -52,7 +54,11 @@ async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | No
         yield "tools_config", str(error)
         return
     yield "tools_config", None
-    checks = {"tools_server": _check_server(settings, token), "tools_in_deerflow": _check_deerflow(settings)}
+    is_in_use = asyncio.create_task(_check_server(settings, token))
+    checks: dict[str, Awaitable[object]] = {
+        "tools_server": is_in_use,
+        "tools_in_deerflow": _check_deerflow(settings, is_in_use),
+    }
     for name, tool in settings.tools.items():
         if not tool.effector:  # it answers only real calls, and those have effects
             checks[f"tool_{name}"] = _check_target(process, tool, targets[name])
@@ -65,7 +71,7 @@ class _Unknown(BridgeError):
     """The check could not be made."""
 
 
-async def _problem(check: Awaitable[None]) -> BridgeError | None:
+async def _problem(check: Awaitable[object]) -> BridgeError | None:
     try:
         await check
     except BridgeError as error:
@@ -73,7 +79,8 @@ async def _problem(check: Awaitable[None]) -> BridgeError | None:
     return None
 
 
-async def _check_server(settings: Settings, token: str) -> None:
+async def _check_server(settings: Settings, token: str) -> bool:
+    """Whether an MCP client has used the server."""
     url = settings.tools_url
     headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
     try:
@@ -88,9 +95,10 @@ async def _check_server(settings: Settings, token: str) -> None:
         raise Unreachable(f"No tools server answers at {url}: run `cosmo-deerflow tools`") from None
     if served != set(definitions(settings.tools)):
         raise BadSetting(f"The server at {url} offers other tools ({', '.join(sorted(served))}): restart it")
+    return IN_USE in response.headers
 
 
-async def _check_deerflow(settings: Settings) -> None:
+async def _check_deerflow(settings: Settings, is_in_use: Awaitable[bool]) -> None:
     gateway = Gateway(settings.model_copy(update={"deerflow_timeout_s": WAIT_S}))
     try:
         config = _McpConfig.model_validate_json((await gateway.http.request("GET", "/api/mcp/config")).content)
@@ -99,16 +107,23 @@ async def _check_deerflow(settings: Settings) -> None:
     finally:
         await gateway.aclose()
     ours = {name: entry for name, entry in config.mcp_servers.items() if _may_lead_to_us(name, entry, settings)}
-    if not ours:
-        raise BadSetting(f"DeerFlow has no MCP server at {settings.tools_url}").then(
-            "Add what `cosmo-deerflow tools --print-entry` prints to its extensions_config.json"
-        )
     for entry in ours.values():
         if entry.enabled and entry.type == "http" and "authorization" in map(str.lower, entry.headers):
             return
-    raise BadSetting(
-        f'DeerFlow\'s MCP server {one_line(", ".join(ours))} must be enabled, of the type "http", '
-        "and have an Authorization header"
+    # Runs use an edit of the file at once, but the API shows it only after a restart.
+    may_be_stale = False
+    with suppress(BridgeError):
+        may_be_stale = await is_in_use
+    if may_be_stale:
+        raise _Unknown("")
+    names = one_line(", ".join(ours))
+    problem = (
+        f"DeerFlow's MCP server {names} is not enabled, of the type http, and with an Authorization header"
+        if ours
+        else f"DeerFlow lists no MCP server at {settings.tools_url}"
+    )
+    raise BadSetting(problem).then(
+        "Put what `cosmo-deerflow tools --print-entry` prints in its extensions_config.json, and restart it"
     )
 
 

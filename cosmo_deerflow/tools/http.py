@@ -24,6 +24,7 @@ MAX_REQUEST_BYTES = 4 << 20
 QUICK_S = 0.2  # an answer that comes sooner needs no keeping alive
 KEEPALIVE_S = 10.0
 RETRY_MS = 10_000
+IN_USE = "Cosmo-Tools-In-Use"  # tells `doctor` that an MCP client has been here with the token
 LOST = "The call was lost: the tools server was restarted, or the connection to it was cut. It may have had its effect."
 _SSE = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
@@ -37,6 +38,7 @@ class Endpoint:
     def __init__(self, app: Asgi, token: str) -> None:
         self._app = app
         self._token = token.encode()
+        self._in_use: dict[str, str] = {}
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if not self._is_authorized(request):
@@ -46,6 +48,8 @@ class Endpoint:
             )
         if request.method == "GET" and "Last-Event-ID" in request.headers:
             return _lost(request.headers["Last-Event-ID"])
+        if "MCP-Protocol-Version" in request.headers:
+            self._in_use = {IN_USE: "true"}
         body = await request.read()
         answer = asyncio.create_task(self._answer(request, body))
         try:
@@ -85,7 +89,7 @@ class Endpoint:
         start, *parts = sent
         return web.Response(
             status=start["status"],
-            headers=[(name.decode(), value.decode()) for name, value in start["headers"]],
+            headers=[(name.decode(), value.decode()) for name, value in start["headers"]] + [*self._in_use.items()],
             body=b"".join(part.get("body", b"") for part in parts),
         )
 

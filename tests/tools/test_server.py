@@ -167,8 +167,12 @@ async def test_doctor_checks_the_whole_way(serve, team, monkeypatch):
             *("tools_in_deerflow", "tool_no_neuron", "tool_no_agent", "tool_no_engram")
         }
         assert {"tools_server", "tool_pricing", "tool_legal", "tool_notes"} < set(problems)
-        gateway.mcp_servers = deerflow_entry(settings)["mcpServers"]
         notes = {"notes": settings.tools["notes"]}
+        used = await serve(deerflow_url=gateway.url, tools=notes)
+        headers = HEADERS | {"MCP-Protocol-Version": "2025-11-25"}
+        async with used.http.post(used.url, json=tool_call("notes", {"query": "a"}), headers=headers):
+            assert await problems_of(used.settings) == dict.fromkeys(["tools_config", "tools_server", "tool_notes"])
+        gateway.mcp_servers = deerflow_entry(settings)["mcpServers"]
         problems = await problems_of(settings, tools=notes)
         assert problems["tools_in_deerflow"] is None and "offers other tools" in problems["tools_server"]
         token = type(settings.tools_token)("other")
