@@ -57,7 +57,8 @@ class Conversation:
 
     async def run(self, *, from_last: bool) -> bool:
         """False if SIGTERM ended it."""
-        last = self._peer.last_job() if from_last else None
+        with logging_to(Output(View())):  # a damaged history
+            last = self._peer.last_job() if from_last else None
         self._note(f"{self._peer.agent.address}. /help lists the commands, and Ctrl-D leaves.")
         skills = asyncio.create_task(self._learn_skills())
         try:
