@@ -66,16 +66,20 @@ class Health:
         with suppress(BridgeError, TimeoutError):  # left for the next time
             while self._setup_checks and not self.problem:
                 try:
-                    await asyncio.wait_for(self._setup_checks[0](self._runtime), CHECK_TIMEOUT_S)
+                    async with asyncio.timeout(CHECK_TIMEOUT_S):
+                        await self._setup_checks[0](self._runtime)
                 except BadSetting as error:
                     log.warning("%s", error)
                 del self._setup_checks[0]
 
     async def watch(self) -> None:
-        while True:
+        """Until it is cancelled. On Python 3.11 a library's `wait_for` can swallow that, so the loop looks."""
+        task = asyncio.current_task()
+        while task and not task.cancelling():
             await asyncio.sleep(LEAST_GAP_S)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), CHECK_EVERY_S - LEAST_GAP_S)
+                async with asyncio.timeout(CHECK_EVERY_S - LEAST_GAP_S):
+                    await self._due.wait()
             self._due.clear()
             try:
                 await self.check()

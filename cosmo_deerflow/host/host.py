@@ -111,6 +111,8 @@ class Host:
 
     async def _drain(self) -> None:
         self._stage = Stage.DRAINING
+        for link in self.process.links:
+            link.wait_at_most(self._settings.drain_s)
         await self._tasks.close()
         await asyncio.gather(*(drain() for drain in self._drains))
 

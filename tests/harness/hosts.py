@@ -43,7 +43,9 @@ class EmbeddedHost(logging.Handler):
 
     async def stop(self):
         self._stopping.set()
-        await self._serving
+        done, _ = await asyncio.wait([self._serving], timeout=self.settings.drain_s + 30)
+        assert done, f"the host does not end:\n{self.log}"
+        self._serving.result()
 
     async def _serve(self, started):
         _current.set(self)
