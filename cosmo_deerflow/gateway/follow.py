@@ -129,6 +129,9 @@ class Follower:
                 if stream:
                     opened, stream = stream, None
                     await self._read(opened)
+                if (usage := self._decoder.final_usage) and self._turn.looks_finished:  # no need to ask
+                    self._spending.listed = usage
+                    return await self._conclude(RunInfo(status="success", stop_reason=None))
                 run = await self._run()
                 if run is None:
                     raise RunFailed("The run was cut short: DeerFlow no longer knows it, or its thread")

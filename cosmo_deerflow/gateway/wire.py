@@ -60,6 +60,7 @@ class Token(Struct):
     content: Content = None
     id: str | None = None
     additional_kwargs: TokenNotes | None = None
+    usage_metadata: Usage | None = None
 
 
 class TokenSource(Struct):

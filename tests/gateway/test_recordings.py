@@ -23,12 +23,13 @@ async def replay(path, split=lambda data: [data]):
     recording = json.loads(path.with_suffix(".json").read_text())
     files = [path, *(path.with_name(join["file"]) for join in recording.get("joins", []))]
     connections = [split(file.read_bytes()) for file in files]
-    return recording["expect"], *await follow(connections, recording["run"], recording.get("state"))
+    return recording, *await follow(connections, recording["run"], recording.get("state"))
 
 
 @recordings
 async def test_a_recording_gives_its_expected_result(path):
-    expect, events, result = await replay(path)
+    recording, events, result = await replay(path)
+    expect, run = recording["expect"], recording["run"]
     # The labels join the model's tokens. We also set messages apart.
     spoken = "".join(e.delta.removeprefix(MESSAGE_SEPARATOR) if i else e.delta for i, e in enumerate(_texts(events)))
     assert spoken == expect["streamed_text"]
@@ -51,6 +52,7 @@ async def test_a_recording_gives_its_expected_result(path):
             else:
                 assert (result.answer, result.question, result.incomplete) == (expect["final_text"], None, None)
             assert text_of(events).endswith(result.answer)
+            assert result.total_usage.total_tokens == run["total_tokens"]
             seen |= {"artifacts": list(result.files), "usage": asdict(result.usage)}
         case _:
             seen |= {"question": result.question.question} | questions.structure(result.question)
@@ -61,6 +63,7 @@ def _texts(events):
     return [event for event in events if isinstance(event, Text)]
 
 
+@pytest.mark.slow
 @recordings
 @settings(max_examples=8)
 @given(seed=st.integers(), most=st.sampled_from([3, 50, 2000]))

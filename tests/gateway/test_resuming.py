@@ -137,3 +137,25 @@ async def test_subagents_tokens_count_as_they_are_spent_and_once(is_cumulative):
     events, outcome = await follow([[*frames(update(first), step(1), step(2), done, update(last), rewritten), END]])
     assert totals(events) == [100, 110, 120, 150]
     assert (outcome.usage.total_tokens, outcome.total_usage.total_tokens) == (130, 150)
+
+
+TITLED = update(node="Title.after_model", title="Bees")
+TITLE_TOKEN = "messages", [token("Bees", "t", usage_metadata=used(5))[1][0], {"langgraph_node": "Title.after_model"}]
+CLOSED = "updates", {"Memory.after_agent": None}
+
+
+@pytest.mark.parametrize(
+    ("others", "total"),
+    [
+        ([CLOSED], 30),
+        ([TITLE_TOKEN, TITLED, CLOSED], 35),
+        ([TITLED, CLOSED], 99),
+        ([update(node="Summary.before_model"), CLOSED], 99),
+        ([update(node="tools"), CLOSED], 99),
+        ([], 99),
+    ],
+    ids=["plain", "title-streamed", "title-unseen", "summarized", "tools", "not-closed"],
+)
+async def test_the_gateway_is_asked_for_the_total_unless_the_stream_showed_every_model_call(others, total):
+    stream = [*frames(update(ai("Whole.", usage_metadata=used(30))), *others), END]
+    assert (await follow([stream], {"total_tokens": 99}))[1].total_usage.total_tokens == total

@@ -29,9 +29,10 @@ class _Custom(msgspec.Struct):
 _read_token = msgspec.json.Decoder(tuple[Token, TokenSource]).decode
 # Left unparsed until the node is known: `before_*` nodes replay the whole history.
 _read_updates = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_read_update = msgspec.json.Decoder(Values | None).decode
+_read_update = msgspec.json.Decoder(Values).decode
 _read_custom = msgspec.json.Decoder(_Custom).decode
 _read_task = msgspec.json.Decoder(TaskEvent).decode
+_NULL = msgspec.Raw(b"null")
 _SUBAGENT_STATES = {f"task_{s}": s for s in ("started", "completed", "failed", "cancelled", "timed_out")}
 
 
@@ -64,12 +65,25 @@ class Decoder:
         self._thoughts: list[str] = []
         self._subagents: dict[str, str] = {}
         self._reported = Usage()
+        self._last_node = ""
+        self._side_work: set[str] = set()  # nodes other than `model` that may have called a model
+        self._side_usage: dict[str, Usage] = {}  # for those whose tokens were streamed
         self._events: list[Event] = []
 
     @property
     def whole(self) -> bool:
         """The stream alone has told the whole run."""
         return self.ended and self._sync is Sync.LIVE and not self._doubts
+
+    @property
+    def final_usage(self) -> Usage | None:
+        """The run's total, if the stream has shown the graph's own end and every model call.
+
+        A cancelled run's stream has an `end` too, but no `after_agent` before it.
+        """
+        if self.whole and self._last_node.endswith(".after_agent") and self._side_work <= self._side_usage.keys():
+            return sum(self._side_usage.values(), self._spending.lead)
+        return None
 
     @property
     def wants_state(self) -> bool:
@@ -143,7 +157,11 @@ class Decoder:
 
     def _token(self, data: bytes) -> None:
         token, source = _read_token(data)
-        if source.langgraph_node != "model" or token.type not in ("AIMessageChunk", "ai"):
+        if token.type not in ("AIMessageChunk", "ai"):
+            return
+        if (node := source.langgraph_node or "") != "model":
+            if token.usage_metadata and token.type != "ai" and node.endswith(".after_model"):  # 2.0's title
+                self._side_usage[node] = self._side_usage.get(node, Usage()) + token.usage_metadata
             return
         notes, message_id = token.additional_kwargs, token.id
         if notes and (notes.hide_from_ui or notes.deerflow_error_fallback):
@@ -180,8 +198,13 @@ class Decoder:
         match event:
             case b"updates":
                 for node, raw in _read_updates(data).items():
-                    if (node in ("model", "tools") or node.endswith(".after_model")) and (update := _read_update(raw)):
-                        self._update(node, update)
+                    self._last_node = node
+                    if raw == _NULL:
+                        continue
+                    if node == "tools" or node.endswith(".before_model"):
+                        self._side_work.add(node)
+                    if node in ("model", "tools") or node.endswith(".after_model"):
+                        self._update(node, _read_update(raw))
             case b"custom" if data.lstrip().startswith(b"{"):
                 self._custom(str(_read_custom(data).type), data)
             case b"error":
@@ -197,7 +220,9 @@ class Decoder:
 
     def _update(self, node: str, update: Values) -> None:
         turn = self._turn
-        turn.title = update.title or turn.title
+        if update.title:
+            turn.title = update.title
+            self._side_work.add(node)
         for message in update.messages:
             if node == "model":
                 self._whole_message(message)
