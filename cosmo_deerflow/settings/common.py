@@ -85,7 +85,7 @@ class HostSettings(BaseModel):
     query_timeout_s: float = Field(300, gt=0, description="How long a Synadia caller has to answer a question.")
     drain_s: float = Field(25, ge=0, description="How long runs get to finish at shutdown.")
     shared_memory: bool = Field(
-        False, description="Serve private conversations although DeerFlow's long-term memory is on."
+        False, description="Serve callers although they would share DeerFlow's long-term memory."
     )
     tool_outputs: bool = Field(False, description="Show callers what tools return.")
 

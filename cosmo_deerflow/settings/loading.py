@@ -58,7 +58,9 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     synapse: SecretStr | None = Field(None, description="A cosmonapse Synapse URL. Default: the NATS above.")
     namespace: str | None = Field(None, description="The cosmonapse namespace. Default, once in use: dev.")
     neuron_id: str = Field("deerflow", description="The Neuron's id.")
-    metrics_port: int | None = Field(None, ge=1, le=65535, description="Serve Prometheus metrics on this port.")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="Serve metrics, /healthz and /readyz on this port."
+    )
     metrics_host: str = Field("127.0.0.1", description="The address that the metrics port listens on.")
 
     @field_validator("namespace", "neuron_id")
