@@ -142,7 +142,7 @@ async def test_a_vanished_callers_run_goes_on_for_one_who_follows_it(standin, em
             await until(lambda: heard.text)
             listening.cancel()
         assert (await follower.ask(f"/result {heard.handle}")).answer == words(120)
-    assert any("outcome=handed_over" in host.log for host in hosts)
+    assert any("The caller's connection is gone" in host.log for host in hosts) and len(standin.runs) == 1
 
 
 async def test_a_detached_run_outlives_a_follower_who_vanishes(standin, embed_host, nats_server):
@@ -156,15 +156,22 @@ async def test_a_detached_run_outlives_a_follower_who_vanishes(standin, embed_ho
 
 async def test_a_host_that_may_use_only_the_sdks_inboxes_still_hears_of_a_lost_chunk(standin, embed_host):
     allowed = '["agents.>", "$SRV.>", "_INBOX.agents.>"]'
-    users = f"{{user: host, password: pw, permissions: {{publish: {allowed}, subscribe: {allowed}}}}}, {{user: anyone, password: pw}}"
+    permissions = f"{{publish: {allowed}, subscribe: {allowed}}}"
+    users = f"{{user: host, password: pw, permissions: {permissions}}}, {{user: anyone, password: pw}}"
     with NatsServer(config=f"authorization {{users: [{users}]}}\nno_auth_user: anyone") as server:
         host = await embed_host(standin, nats_url=server.url.replace("//", "//host:pw@"))
-        async with Proxy(server.url) as proxy, calling(proxy.url) as caller:
+        async with calling(server.url) as caller:
             assert (await caller.ask("@ask", replies=["@tokens 1"])).answer.endswith("w0 ")
-            heard, listening = caller.begin("@tokens 100 0.02")
-            await until(lambda: heard.text)
-            await proxy.cut_all()
-            assert "lost" in (await listening).error
+            inbox = await caller.nc.subscribe("_INBOX.agents.mine")
+            await caller.nc.publish(caller.agent.prompt_subject, b"@tokens 100 0.02", reply=inbox.subject)
+            while b"response" not in (await inbox.next_msg(30)).data:
+                pass
+            await inbox.unsubscribe()
+            await asyncio.sleep(0.5)
+            inbox = await caller.nc.subscribe(inbox.subject)
+            while (message := await inbox.next_msg(30)).data and not message.headers:
+                pass
+            assert "lost" in message.headers["Nats-Service-Error"]
         await host.stop()
     assert "ermissions" not in host.log
 

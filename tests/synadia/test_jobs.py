@@ -97,7 +97,7 @@ async def test_unanswered_questions_leave_room_for_everything_else(standin, embe
     async with (await embed_host(standin, max_runs=4, max_queue=4)).caller() as caller:
         waiting = []
         for _ in range(20):
-            waiting += [caller.begin("@ask") for _ in range(4)]
+            waiting.extend(caller.begin("@ask") for _ in range(4))
             await until(lambda: all(heard.questions for heard, _ in waiting))
         assert (await caller.ask("@tokens 1")).answer == "w0 "
         assert (await caller.ask(f"/stop {waiting[0][0].handle}")).answer == "The run is stopped."
