@@ -39,7 +39,7 @@ class GatewaySettings(BaseModel):
 
     @field_validator("deerflow_cookie", "deerflow_csrf_token", "deerflow_token")
     @classmethod
-    def _fits_a_header(cls, value: SecretStr | None) -> SecretStr | None:
+    def _is_one_line(cls, value: SecretStr | None) -> SecretStr | None:
         if value and not (value.get_secret_value().isascii() and value.get_secret_value().isprintable()):
             raise ValueError("must be one line of ASCII")
         return value

@@ -80,6 +80,16 @@ def test_tables_have_no_flag_and_no_variable(monkeypatch):
         load_settings()
 
 
+def test_no_validator_hides_another_of_the_same_name():
+    names = [
+        name
+        for kind in Settings.__mro__
+        for name in vars(kind)
+        if name in Settings.__pydantic_decorators__.field_validators
+    ]
+    assert "_is_http" in names and len(names) == len(set(names))
+
+
 def test_names_become_tokens_that_discovery_finds():
     assert Settings(owner="Ann Lee", session="Q3.Plan").address == "df.ann-lee.q3-plan"
 
