@@ -5,11 +5,12 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from cosmo_deerflow.errors import BadInput, quoted
 
+Json = dict[str, JsonValue]
 FieldType = Literal["text", "textarea", "number", "select", "multi_select", "checkbox", "date"]
 
 
@@ -42,22 +43,23 @@ _COLON = re.compile("[:\uff1a]")
 _HINTS = {"number": "number", "checkbox": "yes or no", "date": "YYYY-MM-DD", "multi_select": "any of"}
 
 
-def _field_schema(field: FormField) -> dict[str, Any]:
-    choice = {"type": "string", "enum": list(field.options)}
-    schemas: dict[str, dict[str, Any]] = {
+def _field_schema(field: FormField) -> Json:
+    choice: Json = {"type": "string", "enum": list(field.options)}
+    schemas: dict[str, Json] = {
         "number": {"type": "number"},
         "checkbox": {"type": "boolean"},
         "date": {"type": "string", "format": "date"},
         "select": choice,
         "multi_select": {"type": "array", "items": choice, "minItems": int(field.required)},
     }
-    return {"title": field.label} | schemas.get(field.type, {"type": "string", "minLength": int(field.required)})
+    return {"title": field.label, **schemas.get(field.type, {"type": "string", "minLength": int(field.required)})}
 
 
-def response_schema(question: Question) -> dict[str, Any]:
+def response_schema(question: Question) -> Json:
     """Options are suggestions, so they are `examples`: DeerFlow takes any other text too."""
     if not question.fields:
-        return {"type": "string", "minLength": 1} | ({"examples": list(question.options)} if question.options else {})
+        examples: Json = {"examples": list(question.options)} if question.options else {}
+        return {"type": "string", "minLength": 1, **examples}
     return {
         "type": "object",
         "properties": {field.name: _field_schema(field) for field in question.fields},
@@ -78,21 +80,28 @@ def structure(question: Question) -> dict[str, Any]:
     }
 
 
-def from_payload(payload: dict[str, Any]) -> Question:
+def from_payload(payload: Json) -> Question:
     """The question in any Neuron's CLARIFICATION. What is not in our shape is left out."""
-    known: dict[str, Any] = {"question": str(payload.get("question") or "More detail, please?")}
+    known: Json = {"question": str(payload.get("question") or "More detail, please?")}
     context = payload.get("context")
     for key, value in context.items() if isinstance(context, dict) else [("context", context)]:
         if key == "options" and isinstance(value, list):
-            value = [o if isinstance(o, str) else json.dumps(o, ensure_ascii=False, default=str) for o in value]
+            value = [_label(option) for option in value]
         if key == "fields" and isinstance(value, list):
-            value = [{"label": f.get("name")} | f if isinstance(f, dict) else f for f in value]
+            value = [{"label": f.get("name"), **f} if isinstance(f, dict) else f for f in value]
         try:
             _QUESTION.validate_python(known | {key: value})
         except ValidationError:
             continue
         known.setdefault(key, value)
     return _QUESTION.validate_python(known)
+
+
+def _label(option: JsonValue) -> str:
+    match option:
+        case str(label) | {"label": str(label)}:
+            return label
+    return json.dumps(option, ensure_ascii=False, default=str)
 
 
 def render(question: Question) -> str:
@@ -119,7 +128,7 @@ def _pick(options: tuple[str, ...], text: str, *, number_first: bool) -> str:
     return ((by_number or by_name) if number_first else (by_name or by_number)) or text
 
 
-def _typed(field: FormField, text: str) -> Any:
+def _typed(field: FormField, text: str) -> JsonValue:
     """A typed value as the field's type. One that does not convert stays text, and fails the schema."""
     match field.type:
         case "number" if re.fullmatch(r"[-+]?\d{1,18}(\.\d+)?", text):
@@ -135,11 +144,12 @@ def _typed(field: FormField, text: str) -> Any:
             return text
 
 
-def _form(fields: tuple[FormField, ...], text: str) -> Any:
+def _form(fields: tuple[FormField, ...], text: str) -> JsonValue:
     """A form's values, or `text` itself if it is prose."""
     if text.lstrip().startswith("{"):
         try:
-            return from_json(text, allow_inf_nan=False)
+            form: JsonValue = from_json(text, allow_inf_nan=False)
+            return form
         except ValueError as error:
             raise BadInput(f"The answer is not valid JSON: {error}") from error
     named = {f.label.casefold(): f for f in fields} | {f.name.casefold(): f for f in fields}
@@ -162,7 +172,7 @@ def _form(fields: tuple[FormField, ...], text: str) -> Any:
     return {field.name: _typed(field, value) for field, value in joined.items() if value}
 
 
-def read_answer(question: Question, reply: Any, *, numbered: bool = False) -> Any:
+def read_answer(question: Question, reply: JsonValue, *, numbered: bool = False) -> Any:
     """The answer that `reply` gives: text, or a form's values checked against the schema.
 
     With options such as 2, 4 and 8, a reply of `2` is the second only for one who saw them `numbered`.
@@ -187,7 +197,7 @@ def read_answer(question: Question, reply: Any, *, numbered: bool = False) -> An
     return reply
 
 
-def as_text(answer: Any) -> str:
+def as_text(answer: JsonValue) -> str:
     """An answer as the next message of the conversation."""
     if not isinstance(answer, dict):
         return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)

@@ -10,7 +10,6 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import NamedTuple, TypeVar, assert_never
 
 from nats.micro.request import ERROR_CODE_HEADER, ERROR_HEADER
@@ -148,7 +147,8 @@ class ChunkWriter:
             case events.RunStarted():
                 self.handle, self.conversation = event.handle, event.conversation
                 self._separate, self._turn = self._chars > 0, []
-                yield self._status("run", {name: value for name, value in asdict(event).items() if value is not None})
+                job = {} if event.job_id is None else {"job_id": event.job_id}
+                yield self._status("run", {"handle": event.handle, "conversation": event.conversation} | job)
             case events.Queued():
                 yield self._status("queued")
             case events.Retry():
@@ -161,10 +161,10 @@ class ChunkWriter:
             case events.Plan():
                 yield self._status("plan", {"steps": event.steps})
             case events.Subagent():
-                yield self._status("subagent", asdict(event))
+                yield self._status("subagent", event)
             case events.UsageUpdate(usage):
                 self.usage = usage
-                yield self._status("usage", asdict(usage))
+                yield self._status("usage", usage)
             case events.FileSoFar(file):
                 yield from self._files({"artifacts": [write_file(file)]}, [])
             case events.Status(line):
@@ -300,7 +300,7 @@ class ChunkWriter:
             chunk = _chunk("status", f"{kind}:{_json({**short, 'parts': -(-len(text) // step)})}")
         yield Frame(chunk, needed=True)
 
-    def _status(self, kind: str, detail: Mapping[str, object] | None = None) -> Frame:
+    def _status(self, kind: str, detail: object = None) -> Frame:
         chunk = _chunk("status", kind if detail is None else f"{kind}:{_json(detail)}")
         return Frame(chunk if len(chunk) <= self.room else _chunk("status", kind[:40] + ':{"truncated":true}'))
 

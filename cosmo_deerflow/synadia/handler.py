@@ -289,7 +289,7 @@ class Prompt:
 
     async def _give_up(self, error: BridgeError) -> None:
         """Stops what the Neuron may still be doing, unless the caller can come back for it."""
-        handle, state = self._writer.handle, self._task.state
+        handle, state, self._input = self._writer.handle, self._task.state, {}
         if isinstance(error, ShuttingDown) and self._stage is not Stage.STARTED and not handle:
             error = draining()
         if not (self._is_local and state is TraceState.FAILED):  # that Neuron has told of it

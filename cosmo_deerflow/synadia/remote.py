@@ -89,7 +89,8 @@ async def request(nc: Client, subject: str) -> Msg | None:
         await nc.publish(subject, reply=reply)
         while nc.last_error is before or subject.lower() not in str(nc.last_error).lower():
             with suppress(TimeoutError):
-                message = await asyncio.wait_for(messages.get(), 0.05)
+                async with asyncio.timeout(0.05):  # `wait_for` can lose a cancellation on Python 3.11
+                    message = await messages.get()
                 return None if is_bounce(message) else message
     return None
 

@@ -50,6 +50,7 @@ class ReplyStreams:
         self.grace_s = grace_s
         self._open: dict[str, ReplyStream] = {}
         self._subscription: Subscription | None = None
+        self._next_flush: asyncio.Task[bool] | None = None
 
     async def start(self) -> None:
         self._inbox = new_inbox(self.nc)
@@ -69,6 +70,19 @@ class ReplyStreams:
         finally:
             del self._open[inbox]
 
+    async def flush(self) -> bool:
+        """Whether the server has taken all that was sent. Those who ask at one time share a round trip."""
+        self._next_flush = self._next_flush or asyncio.create_task(self._flush())
+        return await asyncio.shield(self._next_flush)
+
+    async def _flush(self) -> bool:
+        self._next_flush = None
+        try:
+            await connection.confirm(self.nc)
+        except (nats_errors.Error, OSError):
+            return False
+        return True
+
     async def _on_message(self, message: Msg) -> None:
         if stream := self._open.get(message.subject):
             if is_bounce(message):
@@ -83,6 +97,7 @@ class ReplyStream:
     def __init__(self, streams: ReplyStreams, subject: str, inbox: str) -> None:
         self.bounces = 0
         self.tick_s = min(ACK_EVERY_S, streams.grace_s / 4)
+        self._streams = streams
         self._nc = streams.nc
         self._grace_s = streams.grace_s
         self._subject = subject
@@ -186,9 +201,7 @@ class ReplyStream:
         return self.bounces, self._nc.stats["reconnects"]
 
     async def _flush(self) -> None:
-        try:
-            await connection.confirm(self._nc)
-        except nats_errors.Error:
+        if not await self._streams.flush():
             self.bounces += 1
 
     async def _recover(self) -> None:

@@ -8,7 +8,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 
 from cosmonapse import Dendrite, Directed, Signal, SignalType
 from cosmonapse.dendrite import TraceLimitExceeded
@@ -94,7 +94,7 @@ def to_payload(event: Event) -> tuple[SignalType, Json]:
                 payload["result"] = clipped(output)
             return SignalType.TOOL_RESULT, payload
         case UsageUpdate(usage):
-            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "usage", **asdict(usage)}}
+            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "usage", **_USAGE.dump_python(usage)}}
         case FileSoFar(file):
             return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "file", **write_file(file)}}
         case _:

@@ -17,7 +17,7 @@ async def restart(server, away_s=0.5):
     await asyncio.to_thread(server.start)
 
 
-async def test_a_restart_mid_answer_is_an_error_that_leads_to_the_whole_answer(standin, embed_host, nats_server):
+async def test_a_restart_mid_answer_is_an_error_that_leads_to_the_whole_answer(standin, nats_server, embed_host):
     await embed_host(standin, nats_url=nats_server.url)
     async with calling(nats_server.url) as caller:
         heard, listening = caller.begin("@tokens 100 0.02")
@@ -29,7 +29,7 @@ async def test_a_restart_mid_answer_is_an_error_that_leads_to_the_whole_answer(s
 
 
 @pytest.mark.slow
-async def test_a_restart_before_any_text_loses_nothing_on_either_side(standin, embed_host, nats_server):
+async def test_a_restart_before_any_text_loses_nothing_on_either_side(standin, nats_server, embed_host):
     await embed_host(standin, namespace="dev", nats_url=nats_server.url)
     async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
         _, listening = caller.begin("@tokens 20 0.05", stream=False)
@@ -39,7 +39,7 @@ async def test_a_restart_before_any_text_loses_nothing_on_either_side(standin, e
         assert (await listening).answer == output_of(await waiting)["response"] == words(20)
 
 
-async def test_a_caller_who_alone_was_cut_off_gets_no_clean_end(standin, embed_host, nats_server):
+async def test_a_caller_who_alone_was_cut_off_gets_no_clean_end(standin, nats_server, embed_host):
     await embed_host(standin, nats_url=nats_server.url)
     async with Proxy(nats_server.url) as proxy, calling(proxy.url) as caller:
         heard, listening = caller.begin("@tokens 200 0.01")
@@ -50,7 +50,7 @@ async def test_a_caller_who_alone_was_cut_off_gets_no_clean_end(standin, embed_h
 
 
 @pytest.mark.slow
-async def test_the_agent_is_found_and_beats_again_after_an_outage(standin, embed_host, nats_server):
+async def test_the_agent_is_found_and_beats_again_after_an_outage(standin, nats_server, embed_host):
     await embed_host(standin, nats_url=nats_server.url)
     await restart(nats_server, away_s=3)
     async with calling(nats_server.url) as caller:
@@ -60,7 +60,7 @@ async def test_the_agent_is_found_and_beats_again_after_an_outage(standin, embed
 
 
 async def test_callers_on_both_sides_hear_from_us_while_the_model_is_silent(
-    standin, embed_host, nats_server, monkeypatch
+    standin, nats_server, embed_host, monkeypatch
 ):
     monkeypatch.setattr("cosmo_deerflow.synadia.stream.ACK_EVERY_S", 0.2)
     monkeypatch.setattr("cosmo_deerflow.synapse.liveness.KEEPALIVE_S", 1)
@@ -125,7 +125,7 @@ async def test_a_draining_host_leaves_new_work_to_its_replica(standin, start_hos
 
 
 @pytest.mark.parametrize("prompt", ["@sleep 60", "@tokens 900 0.05"])
-async def test_a_vanished_callers_run_is_cancelled(standin, embed_host, nats_server, prompt):
+async def test_a_vanished_callers_run_is_cancelled(standin, nats_server, embed_host, prompt):
     await embed_host(standin, caller_grace_s=1, nats_url=nats_server.url)
     async with calling(nats_server.url) as caller:
         heard, listening = caller.begin(prompt)
@@ -134,7 +134,7 @@ async def test_a_vanished_callers_run_is_cancelled(standin, embed_host, nats_ser
     await until(lambda: standin.runs[0].status == "interrupted")
 
 
-async def test_a_vanished_callers_run_goes_on_for_one_who_follows_it(standin, embed_host, nats_server):
+async def test_a_vanished_callers_run_goes_on_for_one_who_follows_it(standin, nats_server, embed_host):
     hosts = [await embed_host(standin, caller_grace_s=1, nats_url=nats_server.url) for _ in range(2)]
     async with calling(nats_server.url) as follower:
         async with calling(nats_server.url) as caller:
@@ -145,7 +145,7 @@ async def test_a_vanished_callers_run_goes_on_for_one_who_follows_it(standin, em
     assert any("The caller's connection is gone" in host.log for host in hosts) and len(standin.runs) == 1
 
 
-async def test_a_detached_run_outlives_a_follower_who_vanishes(standin, embed_host, nats_server):
+async def test_a_detached_run_outlives_a_follower_who_vanishes(standin, nats_server, embed_host):
     await embed_host(standin, caller_grace_s=0.4, nats_url=nats_server.url)
     async with calling(nats_server.url) as caller:
         heard, listening = caller.begin(f"/result {(await caller.ask('/detach @tokens 30 0.05')).handle}")

@@ -88,3 +88,8 @@ def test_a_form_may_be_answered_in_prose():
 def test_file_names_are_made_distinct_in_any_letter_case():
     assert distinct_names(["a.txt", "A.txt", "a_1.txt"], ["a.TXT"]) == ["a_1.txt", "A_2.txt", "a_1_1.txt"]
     assert [len(name.encode()) for name in distinct_names(["数" * 85] * 2)] == [255, 254]
+
+
+def test_another_neurons_option_with_a_label_is_shown_by_it():
+    context = {"options": [{"label": "Red", "description": "warm"}, "Blue"]}
+    assert questions.from_payload({"question": "Which?", "context": context}).options == ("Red", "Blue")
