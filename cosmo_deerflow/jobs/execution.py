@@ -74,6 +74,7 @@ class JobExecution(JobFollower):
         self._launch: tuple[Launch, RunRecord] | None = None  # until its run is known
         self._stream: Stream | None = None
         self._ticket: Ticket | None = None
+        self._adoption: asyncio.Task[object] | None = None
         self._writing = asyncio.Lock()
         self._calls: set[str] = set()  # tool calls that have no result yet
         self._overspent_at: Usage | None = None
@@ -126,6 +127,7 @@ class JobExecution(JobFollower):
     async def adopt(self, run: Run, on_adopted: Hook) -> Finished:
         self.run, self._began = run, run.record.deadline - self.scope.settings.run_timeout_s
         self.leave()
+        self._adoption = asyncio.current_task()
 
         async def begin() -> None:
             if self.job.state == "queued":
@@ -140,6 +142,16 @@ class JobExecution(JobFollower):
                 raise error
 
         return await self._own(begin, max(run.record.deadline - time.time(), 1) if run.info.active else LATE_READING_S)
+
+    async def reconcile(self, stored: JobRecord | None) -> None:
+        """Mends a record that lags, or that a late write has undone. A slow host may have been taken for dead:
+        then it takes its job back, and the adopter lets go, so that the run is counted once."""
+        job = self.job
+        if stored and stored.host not in (None, job.host) and stored.updated > job.updated and self._adoption:
+            self.scope.runtime.following.pop(self, None)
+            self._adoption.cancel()
+        elif not stored or (stored.host, stored.run_id, stored.total_usage) != (job.host, job.run_id, job.total_usage):
+            await self.save_progress()
 
     async def save_progress(self) -> None:
         async with self._writing:
@@ -268,7 +280,8 @@ class JobExecution(JobFollower):
         finally:
             if self._stream:
                 await self._stream.aclose()
-            if runtime.following.pop(self, None) and scope.owned.get(job.id) is self:
+            runtime.following.pop(self, None)
+            if scope.owned.get(job.id) is self:
                 del scope.owned[job.id]
             scope.quotas.job_ended()
 

@@ -15,6 +15,7 @@ from cosmo_deerflow.errors import (
     GatewayError,
     Incomplete,
     LoginFailed,
+    RunFailed,
     ShuttingDown,
     StopFailed,
     Unreachable,
@@ -26,6 +27,7 @@ from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.model.events import Emit, Event, Retry, Status, Text, UsageUpdate
 from cosmo_deerflow.model.requests import Schema
 from cosmo_deerflow.model.results import Data, JobIds, Outcome
+from cosmo_deerflow.runs.catalog import missing_assistant
 from cosmo_deerflow.runs.history import recall
 from cosmo_deerflow.runs.records import JobRecord
 from cosmo_deerflow.runs.run import Prompt, Run
@@ -98,6 +100,8 @@ class JobFollower(ABC):
                 stream = await self.next_run(Prompt("", record.choice, "resume"), error)
                 await self.reader.continue_in(self.run.id)
                 continue
+            except RunFailed as error:
+                raise await missing_assistant(gateway, record.choice.assistant) or error from None
             if outcome.incomplete:
                 raise Incomplete(outcome.incomplete)
             if outcome.question or (schema := self.schema) is None:

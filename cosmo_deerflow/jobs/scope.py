@@ -20,7 +20,7 @@ class Owned(Protocol):
 
     job: JobRecord
 
-    async def save_progress(self) -> None: ...
+    async def reconcile(self, stored: JobRecord | None) -> None: ...
 
 
 class Scope:

@@ -94,10 +94,8 @@ class Sweeper:
                             self._adopting.add(job.id)
                             self._runtime.tasks.spawn(self._adopt(entry, job))
         self._suspects = suspects
-        for job_id, execution in owned.items():  # also mends a flag or a record that a late write has undone
-            seen, job = stored.get(job_id), execution.job
-            if not seen or (seen.run_id, seen.total_usage) != (job.run_id, job.total_usage):
-                await execution.save_progress()
+        for job_id, execution in owned.items():
+            await execution.reconcile(stored.get(job_id))
 
     async def cancel_overdue(self) -> None:
         """Runs that no job record accounts for, as one that appeared after its start was given up."""

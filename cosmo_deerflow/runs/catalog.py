@@ -1,10 +1,11 @@
 """What callers may choose, and what they did choose."""
 
+from contextlib import suppress
 from typing import get_args
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.errors import BadInput, one_line, quoted
+from cosmo_deerflow.errors import BadInput, BridgeError, RunFailed, one_line, quoted
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.model.requests import Mode, RunOptions, RunRequest
 from cosmo_deerflow.model.results import Notice
@@ -24,6 +25,15 @@ def run_options(request: RunRequest, settings: RunSettings, asked: RunOptions | 
             raise BadInput(f"The {what} {quoted(chosen)} is not allowed here (allowed_{what}s): use {choices}")
     base = asked or settings
     return RunOptions(request.mode or base.mode, request.model or base.model, request.assistant or base.assistant)
+
+
+async def missing_assistant(gateway: Gateway, name: str) -> RunFailed | None:
+    """DeerFlow starts a run for any name, and fails it with only a path. It folds case and `_` in these names."""
+    if name != "lead_agent":
+        with suppress(BridgeError):
+            if name.lower().replace("_", "-") not in await gateway.assistants():
+                return RunFailed(f"DeerFlow has no assistant {quoted(name)} for this caller's user")
+    return None
 
 
 async def list_models(gateway: Gateway, settings: RunSettings) -> Notice:

@@ -23,6 +23,7 @@ from cosmo_deerflow.runs.records import Metadata, Record
 # A run can appear some seconds after the host that asked for it has died, and its claim must outlast that.
 TTL_S = 12
 LITTER_S = 3600
+_OVERTAKEN = "cosmo_deerflow_overtaken"
 
 
 class ClaimRecord(Record):
@@ -50,7 +51,7 @@ class Claim:
         self._thread_id = thread_id
         self._holder = secrets.token_hex(8)
         self._until = 0.0
-        self._lapsed = False
+        self._is_lost = False
 
     async def take(self) -> ClaimRecord | None:
         """None if it is ours now, else the record of whoever has it."""
@@ -62,11 +63,21 @@ class Claim:
         self._until = held.until
         return None
 
+    async def overtake(self) -> bool:
+        """For one that has expired. Each side writes before it reads, so a holder who was only slow either
+        learns of this, or is seen to have renewed."""
+        await self._gateway.annotate(self._thread_id, {_OVERTAKEN: True})
+        thread = await self._gateway.touch(self._thread_id)
+        held = records.read(ClaimRecord, thread.metadata) if thread else None
+        return thread is not None and not (held and held.until > time.time())
+
     async def renew(self) -> None:
-        ours = self._record()
+        ours, until = self._record(), self._until
         await self._gateway.annotate(self._thread_id, {records.MAIN: ours.dump()})
-        self._lapsed |= time.time() >= self._until
-        self._until = ours.until
+        if time.time() >= until:
+            thread = await self._gateway.touch(self._thread_id)
+            self._is_lost |= thread is None or _OVERTAKEN in thread.metadata
+        self._until = max(self._until, ours.until)
 
     async def keep(self) -> None:
         while True:
@@ -76,14 +87,15 @@ class Claim:
 
     async def confirm(self) -> None:
         """To be called just before what must happen only once."""
-        if self._until - time.time() < TTL_S * 0.6:
-            await self.renew()
-        if self._lapsed:
+        for _ in range(3):
+            if self._until - time.time() < TTL_S * 0.6:
+                await self.renew()
+        if self._is_lost or time.time() >= self._until:
             raise Unreachable("DeerFlow answered too slowly, and nothing was started: send the request again")
 
     async def release(self) -> None:
-        """One that has lapsed stays: while it is there, whoever went on to the next id is not overtaken."""
-        if time.time() < self._until and not self._lapsed:
+        """One that may be lost stays: while it is there, whoever went on to the next id is not overtaken."""
+        if time.time() < self._until and not self._is_lost:
             await self.delete()
 
     async def delete(self) -> None:
@@ -153,7 +165,7 @@ class Claims:
                 claim = Claim(self._accounts.service, _thread_id(name, number))
                 if (held := await claim.take()) is None:
                     return claim
-                if held.until > time.time():
+                if held.until > time.time() or not await claim.overtake():
                     break
             await asyncio.sleep(min(0.02 * 2 ** min(tries, 9), TTL_S / 24))
         raise AssertionError

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from cosmo_deerflow.errors import Unreachable
 from tests.harness.callers import until
 from tests.harness.proxy import Fault, Proxy
 from tests.jobs.conftest import note, play
@@ -11,6 +12,8 @@ from tests.jobs.conftest import note, play
 def _short_claims(monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.runs.claims.TTL_S", 1.6)
     monkeypatch.setattr("cosmo_deerflow.gateway.launch.LOOK_S", 0.2)
+    monkeypatch.setattr("cosmo_deerflow.gateway.launch.CANCEL_DELAYS_S", (0, 0.05))
+    monkeypatch.setattr("cosmo_deerflow.gateway.http.RETRY_DELAYS_S", (0.01,))
 
 
 @pytest.fixture
@@ -89,3 +92,34 @@ async def test_an_unreadable_record_does_not_shield_other_threads(standin, repli
     threads = [(await host.ok("hi"))["meta"]["thread_id"] for _ in range(3)]
     standin.threads[threads[1]].metadata["cosmo_deerflow"] = {"v": 2}
     await until(lambda: set(standin.threads) == {threads[1]})
+
+
+async def test_a_host_that_was_only_slow_takes_its_job_back(standin, replica):
+    async with Proxy(standin.url) as proxy:
+        slow, other = await replica(standin, deerflow_url=proxy.url), await replica(standin)
+        await slow.detach("@sleep 60")
+        proxy.choose = lambda request: Fault(forward=False)
+        await until(lambda: other.neuron.service.scope.owned)
+        proxy.choose = lambda request: None
+        await until(lambda: not other.neuron.service.scope.owned)
+        await other.ok(action="stop", handle=(await other.jobs())[0]["handle"])
+        await until(lambda: slow.reports)
+        assert other.reports == []
+        await slow.neuron.aclose()
+
+
+@pytest.mark.parametrize("is_wanted", [False, True])
+async def test_a_claim_that_expired_is_lost_only_if_someone_went_past_it(standin, replica, monkeypatch, is_wanted):
+    slow, other = [(await replica(standin)).neuron.service.runtime.claims for _ in range(2)]
+    with monkeypatch.context() as patch:
+        patch.setattr("cosmo_deerflow.runs.claims.TTL_S", 0)
+        claim = await slow._take("name")
+    if not is_wanted:
+        await claim.confirm()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(other._take("name"), 0.2)
+        return
+    async with other.hold("name") as theirs:
+        with pytest.raises(Unreachable):
+            await claim.confirm()
+        await theirs.confirm()
