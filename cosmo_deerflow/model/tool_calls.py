@@ -3,15 +3,18 @@
 It is in the trace id, which is all that a Neuron on a stock Axon sees, and which the bridges pass on.
 """
 
+import secrets
 from collections.abc import Iterable
 
 from cosmo_deerflow.errors import Forbidden
 
-_MARK = "T00CA11S"  # in a ULID's alphabet; 40 of its random bits are left
+_ULID_ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_MARK = "T00CA11S"
 
 
 def marked(trace_id: str) -> str:
-    return trace_id[: -len(_MARK)] + _MARK
+    """Its time, 40 fresh random bits and the mark. ULIDs of one millisecond differ only at their end."""
+    return trace_id[:-16] + "".join(secrets.choice(_ULID_ALPHABET) for _ in range(8)) + _MARK
 
 
 def refuse_tool_call(trace_id: str, via: Iterable[str] = ()) -> None:

@@ -66,7 +66,7 @@ async def open_targets(process: Connections) -> dict[str, Target]:
     dendrite = Dendrite(synapse=synapse, namespace=process.namespace, dendrite_id="deerflow-tools", heartbeat_s=0)
     await stack.enter_async_context(dendrite)
     requests = Requests(dendrite)
-    await requests.start(stack)
+    await requests.start()
     for name, tool in tools.items():
         if tool.neuron:
             targets[name] = NeuronTarget(await stack.enter_async_context(NeuronClient(dendrite, tool.neuron)))
@@ -90,7 +90,10 @@ async def _answer(ending: Clarification | Permission, ask: Ask) -> JsonValue:
         or "permission" in details
         or details.get("clarification_type") == "risk_confirmation"
     ):
-        wanted = ending.payload.get("action") or ending.payload.get("question")
+        relayed = details.get("permission")
+        wanted = (relayed if isinstance(relayed, dict) else ending.payload).get("action") or ending.payload.get(
+            "question"
+        )
         raise Forbidden(f"It needs a permission, which a model may not grant: {wanted}").then(
             "The call was stopped. Tell the user, who can ask it directly"
         )
@@ -153,10 +156,10 @@ class Requests:
         self._namespace = dendrite.namespace
         self._waiting: dict[str | None, asyncio.Future[Signal]] = {}
 
-    async def start(self, stack: AsyncExitStack) -> None:
+    async def start(self) -> None:
+        """The subscriptions end with the process's connection."""
         for kind in (SignalType.TOOL_RESULT, SignalType.RECALLED):
-            subscription = await self._synapse.subscribe(subject(self._namespace, kind), self._take)
-            stack.push_async_callback(subscription.unsubscribe)
+            await self._synapse.subscribe(subject(self._namespace, kind), self._take)
 
     async def _take(self, signal: Signal) -> None:
         if (reply := self._waiting.get(signal.parent_id)) and not reply.done():

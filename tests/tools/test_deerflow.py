@@ -122,6 +122,19 @@ async def test_a_hundred_calls_of_one_turn_run_at_once(server, caller_of, team):
 
 
 @pytest.mark.slow
+async def test_a_hundred_calls_to_one_neuron_each_get_their_own_result(server, caller_of):
+    caller = await caller_of(server.settings, tool_outputs=True)
+
+    async def ten(first):
+        calls = [["bus_helper", {"prompt": f"n{n}."}] for n in range(first, first + 10)]
+        heard = await caller.ask(f"@play {json.dumps([{'calls': calls}, {'text': 'done'}])}")
+        sent = {use["id"]: use["input"]["prompt"] for use in heard.details("tool_use")}
+        return [f"helped with {sent[got['tool_use_id']]}" in got["output"] for got in heard.details("tool_result")]
+
+    assert await asyncio.gather(*map(ten, range(0, 100, 10))) == [[True] * 10] * 10
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["killed for good", "killed and restarted, on a stream", "drained"])
 async def test_a_server_that_ends_never_hangs_the_run(serve, caller_of, team, run_command, tmp_path, fate):
     placeholder = await serve()
