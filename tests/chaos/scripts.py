@@ -1,0 +1,90 @@
+"""What the model is told to do, and an MCP server that counts its tool calls."""
+
+import asyncio
+import json
+import secrets
+import uuid
+from collections import Counter
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+QUESTION = "Delete 200 files?"
+ASK = {"calls": [["ask_clarification", {"question": QUESTION, "clarification_type": "missing_info"}]]}
+
+
+def new_mark():
+    return f"m{secrets.token_hex(6)}"
+
+
+@dataclass
+class Order:
+    """A prompt as its caller sends it. `mark` finds its runs and model calls, and `reply` answers its questions."""
+
+    mark: str
+    prompt: str
+    key: str | None = field(default_factory=lambda: str(uuid.uuid4()))
+    detach: bool = False
+    mode: str | None = None
+    budget: int | None = None
+    reply: str | None = "Keep them"
+
+    @property
+    def answer(self):
+        return f"The whole answer for {self.mark}, from its first word to its last."
+
+
+def order(*steps, sleep=0, **options):
+    """The model takes `steps`, where MARK stands for the order's mark, then is silent for `sleep`, and answers."""
+    made = Order(new_mark(), "", **options)
+    script = json.dumps([*steps, {"text": made.answer, "sleep": sleep}]).replace("MARK", made.mark)
+    made.prompt = f"{made.mark} @play {script}"
+    return made
+
+
+def work(name="a", seconds=0, sleep=0):
+    """A step that calls the counted tool, which takes `seconds`."""
+    return {"calls": [["bench_work", {"word": f"MARK {name}", "seconds": seconds}]], "sleep": sleep}
+
+
+def todo(status):
+    return {"calls": [["write_todos", {"todos": [{"content": "Survey", "status": status}]}]]}
+
+
+class CountedTool:
+    """An MCP server with the one tool `work`. `calls` counts by its argument `word`."""
+
+    def __init__(self):
+        self.calls = Counter()
+        self.entry = None
+
+    @asynccontextmanager
+    async def serving(self):
+        app = web.Application()
+        app.add_routes([web.post("/mcp", self._post)])
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.entry = {"type": "http", "url": f"http://127.0.0.1:{runner.addresses[0][1]}/mcp"}
+        try:
+            yield self
+        finally:
+            await runner.cleanup()
+
+    async def _post(self, request):
+        asked = await request.json()
+        if "id" not in asked:
+            return web.Response(status=202)
+        params, result = asked.get("params", {}), {}
+        if asked["method"] == "initialize":
+            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "bench", "version": "1"}}
+            result = {"protocolVersion": params["protocolVersion"], **about}
+        elif asked["method"] == "tools/list":
+            schema = {"type": "object", "properties": {"word": {"type": "string"}, "seconds": {"type": "number"}}}
+            result = {"tools": [{"name": "work", "description": "Works.", "inputSchema": schema}]}
+        elif asked["method"] == "tools/call":
+            self.calls[params["arguments"]["word"]] += 1
+            await asyncio.sleep(params["arguments"]["seconds"])
+            result = {"content": [{"type": "text", "text": "done"}]}
+        return web.json_response({"jsonrpc": "2.0", "id": asked["id"], "result": result})

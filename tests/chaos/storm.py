@@ -1,0 +1,134 @@
+"""Callers that work through a list of jobs, and the kills that are dealt to them, hosts, NATS and the Gateway."""
+
+import asyncio
+import json
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from tests.chaos.rig import Fleet
+from tests.chaos.routes import Ending
+from tests.chaos.scripts import Order
+from tests.harness.callers import until
+from tests.harness.processes import ROOT
+
+JOBS_PER_CALLER = 10
+LONGEST_PAUSE_S = 30
+VICTIMS = ["caller", "caller", "host -9", "host -9", "host TERM", "NATS", "Gateway"]
+
+
+@dataclass
+class Task:
+    """An order, the way it takes, and how it ended for its caller."""
+
+    order: Order
+    fleet: Fleet
+    route: str
+    kind: str
+    ending: Ending | None = None
+    sendings: int = 0
+
+
+class Callers:
+    """Processes that share out the tasks. Those of a killed one are sent again by the next."""
+
+    def __init__(self, tasks, fleets):
+        self.processes = {}  # those that are connected, by their number
+        self.ended = 0
+        self.crashes = []  # what a caller wrote before it ended by itself with jobs in hand
+        self._waiting = deque(tasks)
+        self._args = [fleets[0].nats_url, *(fleet.owner for fleet in fleets)]
+
+    async def work(self, number):
+        while self._waiting:
+            with tempfile.TemporaryFile() as errors:
+                pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "stderr": errors}
+                command = sys.executable, "-m", "tests.chaos.caller", *self._args
+                process = await asyncio.create_subprocess_exec(*command, cwd=ROOT, **pipes)
+                in_hand = {}
+                try:
+                    await self._feed(number, process, in_hand)
+                finally:
+                    self.processes.pop(number, None)
+                    if not process.stdout.at_eof():
+                        process.kill()
+                    await process.wait()
+                if process.returncode > 0 and in_hand:
+                    errors.seek(0)
+                    self.crashes.append(errors.read().decode()[-3000:])
+                self._waiting.extendleft(in_hand.values())
+
+    async def _feed(self, number, process, in_hand):
+        while line := await process.stdout.readline():
+            self.processes[number] = process
+            if said := json.loads(line):
+                in_hand.pop(said["mark"]).ending = Ending(**said["ending"])
+                self.ended += 1
+            while self._waiting and len(in_hand) < JOBS_PER_CALLER:
+                task = self._waiting.popleft()
+                in_hand[task.order.mark] = task
+                task.sendings += 1
+                sent = {"owner": task.fleet.owner, "route": task.route, "order": asdict(task.order)}
+                process.stdin.write(json.dumps(sent).encode() + b"\n")
+            if not in_hand:
+                return
+
+
+class Killer:
+    """Goes through VICTIMS again and again, shuffled, and starts again what it kills.
+
+    It keeps pace with the jobs that end, since by the clock a slow machine would start nothing in time.
+    """
+
+    def __init__(self, random, callers, fleets, servers, gateway, jobs_per_kill):
+        self.kills = Counter()
+        self.exits = []  # the logs of hosts that ended by themselves
+        self._random = random
+        self._callers, self._servers, self._gateway = callers, servers, gateway
+        self._hosts = [[fleet, host] for fleet in fleets for host in fleet.hosts]
+        self._jobs_per_kill = jobs_per_kill
+
+    async def work(self, done):
+        while not done.is_set():
+            for victim in self._random.sample(VICTIMS, len(VICTIMS)):
+                pause, pick, down_s = self._random.random(), self._random.randrange(12), self._random.random()
+                due = self._callers.ended + self._jobs_per_kill
+                with suppress(TimeoutError):
+                    await until(lambda: self._callers.ended >= due or done.is_set(), LONGEST_PAUSE_S)  # noqa: B023
+                await asyncio.sleep(pause)
+                if done.is_set():
+                    return
+                await self._kill(victim, pick, 2 * down_s)
+
+    async def supervise(self):
+        """A host that starts while NATS is away ends at once, and a service manager would start it again."""
+        while True:
+            await asyncio.sleep(0.5)
+            for place in self._hosts:
+                fleet, host = place
+                if host.process.poll() is not None:
+                    self.exits.append(host.log)
+                    place[1] = fleet.spawn()
+
+    async def _kill(self, victim, pick, down_s):
+        if victim == "caller":
+            if not (living := [process for process in self._callers.processes.values() if process.returncode is None]):
+                return
+            living[pick % len(living)].kill()
+        elif victim == "NATS":
+            (server := self._servers[pick % len(self._servers)]).stop()
+            await asyncio.sleep(down_s)
+            await asyncio.to_thread(server.start)
+        elif victim == "Gateway":
+            await self._gateway.crash()
+            await asyncio.sleep(down_s)
+            await self._gateway.start()
+        else:
+            fleet, host = place = self._hosts[pick % len(self._hosts)]
+            host.kill() if victim == "host -9" else host.terminate()
+            place[1] = fleet.spawn()
+        self.kills[victim] += 1
+        print(f"{time.strftime('%X')} killed: {victim}, with {self._callers.ended} jobs ended", flush=True)
