@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from tests.harness.callers import until
+
 QUESTION = "Delete 200 files?"
 ASK = {"calls": [["ask_clarification", {"question": QUESTION, "clarification_type": "missing_info"}]]}
 
@@ -53,11 +55,16 @@ def todo(status):
 
 
 class CountedTool:
-    """An MCP server with the one tool `work`. `calls` counts by its argument `word`."""
+    """An MCP server with the one tool `work`. `calls` counts by its argument `word`. None ends unless `open`."""
 
     def __init__(self):
         self.calls = Counter()
         self.entry = None
+        self.open = asyncio.Event()
+        self.open.set()
+
+    async def has_calls(self, name, *orders):
+        await until(lambda: all(self.calls[f"{order.mark} {name}"] for order in orders), 120)
 
     @asynccontextmanager
     async def serving(self):
@@ -85,6 +92,7 @@ class CountedTool:
             result = {"tools": [{"name": "work", "description": "Works.", "inputSchema": schema}]}
         elif asked["method"] == "tools/call":
             self.calls[params["arguments"]["word"]] += 1
+            await self.open.wait()
             await asyncio.sleep(params["arguments"]["seconds"])
             result = {"content": [{"type": "text", "text": "done"}]}
         return web.json_response({"jsonrpc": "2.0", "id": asked["id"], "result": result})

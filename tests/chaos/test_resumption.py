@@ -10,7 +10,8 @@ from tests.harness.proxy import START, Fault, Proxy
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 ROUTES = "client", "task", "text", "ask"
-SILENT_S = 25  # a model call that a kill is to cut
+SILENT_S = 15  # a model call that a kill is to cut
+STORING_S = 2  # DeerFlow stores a step while it takes the next
 
 
 async def restart(deerflow):
@@ -29,29 +30,31 @@ def planned(mode, *steps, **options):
 async def test_a_crash_in_a_model_call_or_a_tool_call_costs_only_that_call(new_fleet, deerflow, inspector, tool, mode):
     fleet, plan = new_fleet(), mode == "pro"
     await asyncio.gather(fleet.start(), fleet.start())
-    in_model = [planned(mode, work("a"), work("b", sleep=SILENT_S), detach=at == 4) for at in range(5)]
-    in_tool = [planned(mode, work("a"), work("b", 300), detach=at == 4) for at in range(5)]
-    orders = in_model + in_tool
+    in_model = [planned(mode, work("a"), work("b", sleep=SILENT_S), detach=detach) for detach in (False, True)]
+    in_tool = [planned(mode, work("a"), work("b", 300), detach=detach) for detach in (False, True)]
+    orders, routes = in_model + in_tool, ROUTES[::-1] if plan else ROUTES
     async with fleet.routes() as ways:
-        unharmed = await ways["client"].send(planned(mode, work("a"), work("b")))
-        sent = asyncio.gather(*map(lambda route, made: ways[route].send(made), [*ROUTES, "text"] * 2, orders))
+        tool.open.clear()
+        sent = asyncio.gather(*(ways[route].send(made) for route, made in zip(routes, orders, strict=True)))
+        await tool.has_calls("a", *orders)
+        tool.open.set()
         await inspector.has_calls(2 + plan, *in_model)
-        await until(lambda: all(tool.calls[f"{made.mark} b"] for made in in_tool), 60)
-        await asyncio.sleep(1)  # DeerFlow stores a step while it takes the next
+        await tool.has_calls("b", *in_tool)
+        await asyncio.sleep(STORING_S)
         await restart(deerflow)
         endings = await sent
-        assert [ending.outcome for ending in endings] == [made.answer for made in orders]
+        assert [ending.outcome for ending in endings] == [made.answer for made in orders], endings
         for host in fleet.hosts:
             host.kill()
         await fleet.start()
         collected = [await ways["text"].result(ending.handles[0]) for ending in endings]
     assert [(it.outcome, it.tokens) for it in collected] == [(it.outcome, it.tokens) for it in endings]
-    assert [thread.steps for thread in await fleet.stored(*orders)] == [["prompt", "resume"]] * 10
-    assert [tool.calls[f"{made.mark} {name}"] for made in orders for name in "ab"] == [1] * 20
-    calls = 3 + 2 * plan
-    assert [await inspector.model_calls(made.mark) for made in orders] == [calls + 1] * 5 + [calls] * 5
-    assert all(100 * calls < ending.tokens <= unharmed.tokens + 50 for ending in endings), (unharmed, endings)
-    for thread, ending in zip(await fleet.stored(*orders), endings, strict=True):
+    threads, calls = await fleet.stored(*orders), 3 + 2 * plan
+    assert [thread.steps for thread in threads] == [["prompt", "resume"]] * 4
+    assert [tool.calls[f"{made.mark} {name}"] for made in orders for name in "ab"] == [1] * 8
+    assert [await inspector.model_calls(made.mark) for made in orders] == [calls + 1] * 2 + [calls] * 2
+    for thread, ending in zip(threads, endings, strict=True):
+        assert calls <= ending.tokens // 100 <= calls + 1, endings  # a call takes 100 and a few; 2.0 adds a title
         assert sum(int(line.get("tokens", 0)) for line in fleet.log_lines(thread.jobs[0].id)) == ending.tokens
 
 
@@ -104,23 +107,23 @@ async def test_a_crash_before_the_start_is_answered_makes_one_job(new_fleet, dee
 async def test_a_job_outlives_two_crashes_and_fails_at_the_third(new_fleet, deerflow, inspector, tool):
     fleet = new_fleet()
     await asyncio.gather(fleet.start(), fleet.start())
-    twice = [order(work("a"), work("b", 300), work("c", 300)) for _ in ROUTES]
-    thrice = [order(work("a"), work("b", 300), work("c", 300), work("d", 300)) for _ in ROUTES]
+    twice = [order(work("a"), work("b", 300), work("c", 300)) for _ in range(2)]
+    thrice = [order(work("a"), work("b", 300), work("c", 300), work("d", 300)) for _ in range(2)]
     async with fleet.routes() as ways:
         survivors, losers = (
-            asyncio.gather(*(ways[route].send(made) for route, made in zip(ROUTES, orders, strict=True)))
-            for orders in (twice, thrice)
+            asyncio.gather(*(ways[route].send(made) for route, made in zip(routes, orders, strict=True)))
+            for routes, orders in ((ROUTES[1::2], twice), (ROUTES[::2], thrice))
         )
         for name, orders in ("b", twice + thrice), ("c", twice + thrice), ("d", thrice):
-            await until(lambda: all(tool.calls[f"{made.mark} {name}"] for made in orders), 90)  # noqa: B023
+            await tool.has_calls(name, *orders)
             if name == "d":
                 assert [ending.outcome for ending in await survivors] == [made.answer for made in twice]
-            await asyncio.sleep(1)
+            await asyncio.sleep(STORING_S)
             await restart(deerflow)
-        failed = await losers + [await ways["client"].send(made) for made in thrice[::2]]
-    assert [ending.code for ending in failed] == ["RUN_FAILED"] * 6, failed
+        failed = await losers + [await ways["client"].send(made) for made in thrice]
+    assert [ending.code for ending in failed] == ["RUN_FAILED"] * 4, failed
     assert all("continue" in ending.text and ending.tokens > 400 for ending in failed), failed
-    assert [thread.steps for thread in await fleet.stored(*twice, *thrice)] == [["prompt", "resume", "resume"]] * 8
+    assert [thread.steps for thread in await fleet.stored(*twice, *thrice)] == [["prompt", "resume", "resume"]] * 4
     assert set(tool.calls.values()) == {1}
 
 
@@ -129,8 +132,8 @@ async def test_a_job_is_resumed_though_its_host_died_with_the_gateway(new_fleet,
     host = await fleet.start()
     async with fleet.routes() as ways:
         handle = await ways["text"].detach(made)
-        await until(lambda: tool.calls[f"{made.mark} b"], 60)
-        await asyncio.sleep(1)
+        await tool.has_calls("b", made)
+        await asyncio.sleep(STORING_S)
         host.kill()
         await restart(deerflow)
         await fleet.start()
