@@ -20,6 +20,12 @@ async def restart(deerflow):
     await deerflow.start()
 
 
+async def collect_again(ways, routes, endings):
+    """The Neuron's jobs are apart from the Synadia agent's."""
+    sides = [route if route == "task" else "text" for route in routes]
+    return [await ways[side].result(ending.handles[0]) for side, ending in zip(sides, endings, strict=True)]
+
+
 def planned(mode, *steps, **options):
     """In pro mode a to-do is open while `steps` are taken."""
     around = ([todo("in_progress")], [todo("completed")]) if mode == "pro" else ([], [])
@@ -47,7 +53,7 @@ async def test_a_crash_in_a_model_call_or_a_tool_call_costs_only_that_call(new_f
         for host in fleet.hosts:
             host.kill()
         await fleet.start()
-        collected = [await ways["text"].result(ending.handles[0]) for ending in endings]
+        collected = await collect_again(ways, routes, endings)
     assert [(it.outcome, it.tokens) for it in collected] == [(it.outcome, it.tokens) for it in endings]
     threads, calls = await fleet.stored(*orders), 3 + 2 * plan
     assert [thread.steps for thread in threads] == [["prompt", "resume"]] * 4
@@ -68,7 +74,7 @@ async def test_a_crash_in_the_middle_of_the_answer_gives_it_whole_and_once(new_f
         await asyncio.sleep(1)
         await restart(deerflow)
         endings = await sent
-        collected = [await ways["client"].result(ending.handles[0]) for ending in endings]
+        collected = await collect_again(ways, ROUTES, endings)
     assert [ending.outcome.strip() for ending in endings + collected] == [words(60).strip()] * 8
     assert [thread.steps for thread in await fleet.stored(*orders)] == [["prompt", "resume"]] * 4
 
@@ -111,7 +117,7 @@ async def test_a_job_outlives_two_crashes_and_fails_at_the_third(new_fleet, deer
     thrice = [order(work("a"), work("b", 300), work("c", 300), work("d", 300)) for _ in range(2)]
     async with fleet.routes() as ways:
         survivors, losers = (
-            asyncio.gather(*(ways[route].send(made) for route, made in zip(routes, orders, strict=True)))
+            asyncio.gather(*(ways[route].insist(made, 600) for route, made in zip(routes, orders, strict=True)))
             for routes, orders in ((ROUTES[1::2], twice), (ROUTES[::2], thrice))
         )
         for name, orders in ("b", twice + thrice), ("c", twice + thrice), ("d", thrice):
