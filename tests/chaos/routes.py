@@ -13,6 +13,7 @@ from cosmo_deerflow import Client
 from cosmo_deerflow.errors import BridgeError
 from tests.harness.callers import Heard, calling, orchestrating
 
+ROUTES = "client", "task", "text", "ask"
 NO_REPLY = "NO_REPLY"
 ASKED = "INPUT_REQUIRED"
 WAY_BROKE = {NO_REPLY, "UNREACHABLE", "SHUTTING_DOWN", "PART_LOST", "OVERLOADED", "GATEWAY_ERROR"}
@@ -221,6 +222,11 @@ class AskRoute(Route):
             ending.text, ending.tokens = end["answer"], end["usage"] and end["usage"]["total_tokens"]
         else:
             ending.fail(ASKED if end["outcome"] == "question" else end["code"], end["reason"], usage=end["usage"])
+
+
+def send_each(ways, orders, names=ROUTES):
+    """A future of the Endings of `orders`, which are sent at once, each by the route of that name."""
+    return asyncio.gather(*(ways[name].send(order) for name, order in zip(names, orders, strict=True)))
 
 
 @asynccontextmanager

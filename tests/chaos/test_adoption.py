@@ -6,12 +6,12 @@ import time
 import pytest
 
 from tests.chaos.rig import eventually
+from tests.chaos.routes import ROUTES
 from tests.chaos.scripts import order, work
 from tests.harness.callers import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 ADOPTION_S = 30
-ROUTES = "client", "task", "text", "ask"
 
 
 def spender(**options):
@@ -43,7 +43,13 @@ async def test_a_lost_hosts_jobs_are_held_to_their_terms_and_counted_once(new_fl
         assert [job.state for job in jobs] == ["expired", "completed", "completed", "failed", "completed"]
         assert jobs[0].updated - jobs[0].created < 50
         endings = [await ways["client"].result(handle) for handle in handles] + [await ways["client"].send(attached)]
-    assert [it.outcome for it in endings] == ["TIMED_OUT", late.answer, early.answer, "BUDGET_EXCEEDED", attached.answer]
+    assert [it.outcome for it in endings] == [
+        "TIMED_OUT",
+        late.answer,
+        early.answer,
+        "BUDGET_EXCEEDED",
+        attached.answer,
+    ]
     assert [endings[at].tokens for at in (1, 2, 4)] == [unharmed.tokens] * 3
     calls = await inspector.model_calls(costly.mark)
     assert calls < 45 and 100 * (calls - 1) <= endings[3].tokens <= 130 * (calls + 1)

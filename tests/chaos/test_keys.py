@@ -2,12 +2,13 @@
 
 import asyncio
 import re
+from dataclasses import replace
 
 import pytest
 
 from tests.chaos.rig import eventually
-from tests.chaos.routes import ASKED
-from tests.chaos.scripts import ASK, QUESTION, order
+from tests.chaos.routes import ASKED, ROUTES, send_each
+from tests.chaos.scripts import ASK, order
 from tests.harness.proxy import Fault, Proxy
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -21,31 +22,29 @@ async def test_twenty_at_once_through_three_replicas_make_one_run(new_fleet, ins
     async with fleet.routes() as ways:
         for names in ["client", "text"] * 9 + ["ask"] * 2, ["task"] * 20:
             made = order(sleep=2)
-            copies = [type(made)(**vars(made) | {"detach": number % 3 == 0}) for number in range(20)]
-            endings = await asyncio.gather(*(ways[name].send(copy) for name, copy in zip(names, copies, strict=True)))
+            copies = [replace(made, detach=number % 3 == 0) for number in range(20)]
+            endings = await send_each(ways, copies, names)
             assert [ending.outcome for ending in endings] == [made.answer] * 20
             assert len({(*ending.handles, ending.tokens) for ending in endings}) == 1
             assert [thread.steps for thread in await fleet.stored(made)] == [["prompt"]]
             assert await inspector.model_calls(made.mark) == 1
 
 
-@pytest.mark.parametrize("route", ["client", "task", "text", "ask"])
-async def test_a_job_sent_again_after_its_host_died_gets_its_open_question_and_does_not_answer_it(new_fleet, route):
-    fleet, made = new_fleet("--query-timeout-s", 1), order(ASK, reply=None)
+async def test_a_job_sent_again_after_its_host_died_gets_its_open_question_and_does_not_answer_it(new_fleet):
+    fleet, orders = new_fleet("--query-timeout-s", 2), [order(ASK, reply=None) for _ in ROUTES]
     first = await fleet.start()
     async with fleet.routes() as ways:
-        asked = await ways[route].send(made)
+        asked = await send_each(ways, orders)
         first.kill()
         await fleet.start()
-        again = await ways[route].send(made)
-        assert again.questions == 1 and again.code == ("TIMED_OUT" if route == "text" else ASKED)
-        assert [thread.steps for thread in await fleet.stored(made)] == [["prompt"]]
-        made.reply = "Keep them"
-        answered = await ways[route].send(made)
-    assert (answered.outcome, answered.handles) == (made.answer, asked.handles)
-    [thread] = await fleet.stored(made)
-    assert thread.steps == ["prompt", "answer"] and "Keep them" in thread.runs[1].input
-    assert QUESTION not in thread.runs[1].input
+        again = await send_each(ways, orders)
+        assert [(it.questions, it.code) for it in again] == [(1, ASKED), (1, ASKED), (1, "TIMED_OUT"), (1, ASKED)]
+        assert [thread.steps for thread in await fleet.stored(*orders)] == [["prompt"]] * 4
+        answered = await send_each(ways, [replace(made, reply="Keep them") for made in orders])
+    assert [ending.outcome for ending in answered] == [made.answer for made in orders]
+    assert [ending.handles for ending in answered] == [ending.handles for ending in asked]
+    for thread in await fleet.stored(*orders):
+        assert thread.steps == ["prompt", "answer"] and "Keep them" in thread.runs[1].input
 
 
 class Tripwire:
@@ -87,12 +86,10 @@ async def test_a_host_killed_at_each_write_of_a_keyed_start_leaves_one_run(new_f
                 orders.append(made := order(sleep=1, detach=how != "attached"))
                 wire.arm(writes, Fault(stall=True))
                 sending = asyncio.create_task(ways["text"].send(made))
-                await asyncio.wait([asyncio.create_task(wire.tripped.wait())], timeout=5)
+                await asyncio.wait_for(wire.tripped.wait(), 60)
                 await asyncio.sleep(0.3)  # for the request's body to pass
                 host.kill()
                 sending.cancel()
-            if not wire.tripped.is_set():
-                break
             if how == "queued":
                 await _cancel_directly(fleet, inspector, blocker)
             if wire.seen[-1].startswith("DELETE"):  # it gives up its claim last

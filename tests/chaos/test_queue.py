@@ -7,12 +7,11 @@ import secrets
 import pytest
 
 from tests.chaos.rig import START_S, eventually
-from tests.chaos.routes import AskRoute, Ending
+from tests.chaos.routes import ROUTES, AskRoute, Ending
 from tests.chaos.scripts import order
 from tests.harness.processes import Command
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-ROUTES = "client", "task", "text", "ask"
 
 
 @pytest.mark.parametrize("token", [False, True])

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
+from tests.chaos.routes import ROUTES, send_each
 from tests.chaos.scripts import Order, new_mark, order, todo, work
 from tests.harness.callers import until, words
 from tests.harness.proxy import START, Fault, Proxy
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-ROUTES = "client", "task", "text", "ask"
 SILENT_S = 15  # a model call that a kill is to cut
 STORING_S = 2  # DeerFlow stores a step while it takes the next
 
@@ -41,7 +41,7 @@ async def test_a_crash_in_a_model_call_or_a_tool_call_costs_only_that_call(new_f
     orders, routes = in_model + in_tool, ROUTES[::-1] if plan else ROUTES
     async with fleet.routes() as ways:
         tool.open.clear()
-        sent = asyncio.gather(*(ways[route].send(made) for route, made in zip(routes, orders, strict=True)))
+        sent = send_each(ways, orders, routes)
         await tool.has_calls("a", *orders)
         tool.open.set()
         await inspector.has_calls(2 + plan, *in_model)
@@ -69,7 +69,7 @@ async def test_a_crash_in_the_middle_of_the_answer_gives_it_whole_and_once(new_f
     await fleet.start()
     orders = [Order(mark := new_mark(), f"{mark} @tokens 60 0.2", key=None) for _ in ROUTES]
     async with fleet.routes() as ways:
-        sent = asyncio.gather(*(ways[route].send(made) for route, made in zip(ROUTES, orders, strict=True)))
+        sent = send_each(ways, orders)
         await inspector.has_calls(1, *orders)
         await asyncio.sleep(1)
         await restart(deerflow)
@@ -153,7 +153,7 @@ async def test_a_graceful_shutdown_is_not_resumed_and_says_how_to_go_on(new_flee
     fleet, orders = new_fleet(), [order(sleep=300, detach=at == 4) for at in range(5)]
     await fleet.start()
     async with fleet.routes() as ways:
-        sent = asyncio.gather(*map(lambda route, made: ways[route].send(made), [*ROUTES, "text"], orders))
+        sent = send_each(ways, orders, [*ROUTES, "text"])
         await inspector.has_calls(1, *orders)
         await deerflow.shut_down()
         await deerflow.start()
@@ -178,5 +178,7 @@ async def test_without_resumes_a_crash_with_a_todo_open_is_no_answer(new_fleet, 
         await asyncio.sleep(1)
         await restart(deerflow)
         endings = [await sent]
-        endings += [await ways[route].result(it) for route in ("client", "text") for it in (handle, *endings[0].handles)]
+        endings += [
+            await ways[route].result(it) for route in ("client", "text") for it in (handle, *endings[0].handles)
+        ]
     assert [(ending.code, ending.recoverable) for ending in endings] == [("RUN_FAILED", True)] * 5, endings
