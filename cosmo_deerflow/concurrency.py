@@ -257,7 +257,8 @@ class InFlight:
             if self._tickets:
                 self._idle.clear()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._idle.wait(), wait_s)
+                    async with asyncio.timeout(wait_s):
+                        await self._idle.wait()
 
     def reopen(self) -> None:
         self.stage, self._idle = Shutdown.NONE, asyncio.Event()
@@ -283,8 +284,8 @@ class BackgroundTasks:
         while tasks := list(self._tasks):
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
-            self._tasks.difference_update(tasks)
+            # On Python 3.11 `wait_for`, which nats-py uses, can swallow a cancellation: so cancel again.
+            self._tasks -= (await asyncio.wait(tasks, timeout=1))[0]
 
     def _ended(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)

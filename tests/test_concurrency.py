@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -66,3 +67,16 @@ async def test_a_background_tasks_failure_is_logged(caplog):
     tasks.spawn(fail())
     await tasks.close(1)
     assert "fail failed" in caplog.text and "KeyError" in caplog.text
+
+
+async def test_closing_ends_a_task_that_swallowed_its_cancellation():
+    async def stubborn():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        await asyncio.Future()
+
+    tasks = BackgroundTasks()
+    task = tasks.spawn(stubborn())
+    await asyncio.sleep(0)
+    await tasks.close()
+    assert task.cancelled()

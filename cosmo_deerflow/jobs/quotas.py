@@ -121,7 +121,8 @@ class Quotas:
         over.set_result(True)
         await on_wait(over)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), POLL_S)
+            async with asyncio.timeout(POLL_S):
+                await self._ended.wait()
         if self._runtime.in_flight.draining:
             raise draining()
 

@@ -115,7 +115,8 @@ class JobStates:
                 raise ids.unknown_handle()
             yield job
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), delay_s)
+                async with asyncio.timeout(delay_s):
+                    await changed.wait()
             delay_s = QUEUED_POLL_S if job.state == "queued" else min(delay_s * 2, POLL_S)
             changed = self._waits.setdefault(job_id, asyncio.Event())
             await self._store.refresh(conversation)

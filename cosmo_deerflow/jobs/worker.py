@@ -64,7 +64,8 @@ class QueueWorker:
                         await self._line_up(*message, workers)
                         sequence = message[0] + 1
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._arrived.wait(), POLL_S)
+                    async with asyncio.timeout(POLL_S):
+                        await self._arrived.wait()
         finally:
             await workers.close()
             self._lines.clear()

@@ -47,16 +47,22 @@ class _Wire(BaseModel):
 
 
 class _Attachment(_Wire):
+    """A file, in base64."""
+
     filename: str
     content: str
 
 
 class _Object(_Wire):
+    """A file in the Object Store."""
+
     filename: str
     object: str = Field(min_length=1, max_length=1024)
 
 
 class _WithFiles(_Wire):
+    """The fields that a prompt and an answer share."""
+
     attachments: list[_Attachment] = Field([], max_length=requests.MAX_FILES)
     objects: list[_Object] = Field([], max_length=requests.MAX_FILES)
     stream: StrictBool | None = None
@@ -77,11 +83,15 @@ class _Clarification(_WithFiles):
 
 
 class _TextBlock(_Wire):
+    """One block of a message's content."""
+
     type: str
     text: str = ""
 
 
 class _Message(_Wire):
+    """One message of a chat."""
+
     role: str = Field(validation_alias=AliasChoices("role", "type"))
     content: str | list[str | _TextBlock] | None = None
 
@@ -94,6 +104,8 @@ class _Message(_Wire):
 
 
 class _Input(_WithFiles):
+    """A TASK's whole input."""
+
     action: Literal[
         "run", "detach", "result", "stop", "file", "list", "models", "new", "skills", "memory", "forget"
     ] = "run"

@@ -39,6 +39,8 @@ _IDS = TypeAdapter(JobIds)
 
 
 class _Artifact(BaseModel):
+    """A file in `artifacts`."""
+
     filename: str
     size: int
     content: Annotated[bytes, BeforeValidator(lambda text: files.decoded("artifact", text))] | None = None
@@ -47,6 +49,8 @@ class _Artifact(BaseModel):
 
 
 class _Meta(BaseModel):
+    """An output's `meta`, or a question's `context`."""
+
     title: str | None = None
     usage: Usage = Usage()
     total_usage: Usage = Usage()
@@ -61,6 +65,8 @@ class _Meta(BaseModel):
 
 
 class _JobFacts(BaseModel):
+    """What an ERROR says of its job."""
+
     handle: str | None = None
     conversation: str | None = None
     usage: Usage | None = None
