@@ -151,6 +151,9 @@ async def confirm(nc: Client, timeout_s: int = 5) -> None:
     """
     if nc.pending_data_size:
         await asyncio.sleep(0)
-    if nc.pending_data_size:
+    try:
+        if nc.pending_data_size:
+            await nc.flush(timeout_s)
         await nc.flush(timeout_s)
-    await nc.flush(timeout_s)
+    except RuntimeError:  # uvloop's word for a socket that has closed, before nats-py has noticed
+        raise nats_errors.ConnectionReconnectingError from None

@@ -12,9 +12,10 @@ import nats
 import nkeys
 import pytest
 import trustme
+import uvloop
 from synadia_ai import agents as sdk
 
-from cosmo_deerflow.bus.connection import NatsConnection
+from cosmo_deerflow.bus.connection import NatsConnection, confirm
 from cosmo_deerflow.bus.credentials import credentials_for
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import BadInput, BadSetting, Unreachable
@@ -256,3 +257,13 @@ async def test_an_object_described_with_a_wildcard_neither_reads_nor_deletes_oth
             await bucket.fetch("mine", io.BytesIO())
         await bucket.delete("mine")
         assert (await store.get("theirs")).data == b"private"
+
+
+def test_a_socket_that_has_just_closed_under_uvloop_is_a_nats_error(shared_nats):
+    async def confirm_after_the_close():
+        async with connected(nats_url=shared_nats.url) as link:
+            link.nc._transport._io_writer.transport.abort()
+            with pytest.raises(nats.errors.Error):
+                await confirm(link.nc, 1)
+
+    uvloop.run(confirm_after_the_close())
