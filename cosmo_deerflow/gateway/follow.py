@@ -12,12 +12,10 @@ from msgspec import UNSET
 from cosmo_deerflow.errors import BadInput, BridgeError, ModelFailed, RunCancelled, RunFailed, Unreachable, one_line
 from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.http import HttpStatusError, TransportError
-from cosmo_deerflow.gateway.pacing import Pacer
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.stream import cuts
-from cosmo_deerflow.gateway.stream.decoder import Decoder
+from cosmo_deerflow.gateway.stream.decoder import Decoder, UsageCounter
 from cosmo_deerflow.gateway.stream.messages import RunMessages
-from cosmo_deerflow.gateway.stream.spending import Spending
 from cosmo_deerflow.gateway.stream.sse import FrameReader
 from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
 from cosmo_deerflow.model.events import Emit, Event
@@ -30,6 +28,13 @@ LONGEST_WAIT_S = 2
 OTHER_WORKER_WAIT_S = 0.2
 # A finished run's buffer replays at once. When it has expired, 2.0 sends only heartbeats.
 REPLAY_TIMEOUT_S = 2
+READ_WINDOW_S = 0.085  # the longest that a token waits in the socket
+READ_GRID_S = 0.01  # streams resume at multiples of this, and so share their wake-ups
+# A message is read at once until it has been this long and this many reads in coming, so that its
+# first token never waits, nor the end of a short answer.
+STEADY_S = 0.06
+STEADY_READS = 4
+BURST_BYTES = 128 * 1024  # after a read this large more is waiting, and DeerFlow's buffer is small
 Recall = Callable[[], Awaitable[Values | None]]
 """This turn's part of the thread's state, or None if the state holds nothing of it."""
 _PASSING_STATUS = re.compile(r"\b(?:code|status)\W{0,3}(?:408|429|5\d\d)\b", re.IGNORECASE)
@@ -65,6 +70,27 @@ class _Patience:
         await asyncio.sleep(min(0.05 * 2 ** min(self._failures, 10), longest_wait_s))
 
 
+class ReadThrottle:
+    """The times at which one connection is read.
+
+    Waking for a token costs far more than decoding it. So while a model writes steadily, its socket is
+    left unread for a moment, and the tokens that gather there become one event.
+    """
+
+    def __init__(self) -> None:
+        self._reads = 0
+        self._since = 0.0
+
+    def next_read_at(self, now: float, size: int, *, in_message: bool) -> float | None:
+        """When to read again after `size` bytes came at `now`. None is at once."""
+        self._reads = self._reads + 1 if in_message else 0
+        if self._reads <= 1:
+            self._since = now
+        if self._reads < STEADY_READS or now - self._since < STEADY_S or size >= BURST_BYTES:
+            return None
+        return (now + READ_WINDOW_S) // READ_GRID_S * READ_GRID_S
+
+
 class Follower:
     """Reads one turn: a run, and any that resume it. Events go to `emit`, each once."""
 
@@ -79,18 +105,18 @@ class Follower:
 
     def _point_at(self, run_id: str) -> None:
         self._ids = self._thread_id, run_id
-        self._spending = Spending(run_id)
-        self._decoder = Decoder(self._turn, self._spending)
+        self._counter = UsageCounter(run_id)
+        self._decoder = Decoder(self._turn, self._counter)
         self._replayed = False  # the finished run's buffer has had its one chance
 
     @property
     def usage(self) -> Usage:
         """What the current run is known to have used, with its subagents, however it ended."""
-        return self._spending.total
+        return self._counter.total
 
     @property
     def lead_usage(self) -> Usage:
-        return self._spending.lead
+        return self._counter.lead
 
     @property
     def seen(self) -> set[str]:
@@ -130,7 +156,7 @@ class Follower:
                     opened, stream = stream, None
                     await self._read(opened)
                 if (usage := self._decoder.final_usage) and self._turn.looks_finished:  # no need to ask
-                    self._spending.listed = usage
+                    self._counter.listed = usage
                     return await self._conclude(RunInfo(status="success", stop_reason=None))
                 run = await self._run()
                 if run is None:
@@ -157,24 +183,29 @@ class Follower:
     async def _run(self) -> RunInfo | None:
         run = await self._gateway.run(*self._ids)
         if run:
-            self._spending.listed = run.usage
+            self._counter.listed = run.usage
         return run
 
-    async def _rejoin(self, run: RunInfo) -> Stream:
+    async def _rejoin(self, run: RunInfo) -> Stream | None:
         self._replayed = not run.active
         self._decoder.rejoined()
         await self._tell(self._decoder.usage_update())
         timeout_s = None if run.active else REPLAY_TIMEOUT_S
-        return await self._gateway.join(*self._ids, self._decoder.resume_id, timeout_s)
+        try:
+            return await self._gateway.join(*self._ids, self._decoder.resume_id, timeout_s)
+        except HttpStatusError:
+            if run.active:
+                raise
+            return None  # after a restart there is nothing to replay, and that is no failure
 
     async def _read(self, stream: Stream) -> None:
-        decoder, reader, pacer, clock = self._decoder, FrameReader(), Pacer(), asyncio.get_running_loop().time
+        decoder, reader, throttle, clock = self._decoder, FrameReader(), ReadThrottle(), asyncio.get_running_loop().time
         async with aclosing(stream):
             try:
                 async for data in stream.body:
                     before, frames = decoder.position, reader.feed(data)
                     events = decoder.feed(frames)
-                    if when := pacer.next_read_at(clock(), len(data), in_message=decoder.in_message):
+                    if when := throttle.next_read_at(clock(), len(data), in_message=decoder.in_message):
                         stream.pause_until(when)
                     if events:
                         await self._emit(events)
@@ -197,7 +228,7 @@ class Follower:
 
     async def _absorb(self, stored: Values, run: RunInfo | None) -> list[Event]:
         guarded = await self._was_guarded(stored, run)
-        self._spending.absorb(stored.messages)
+        self._counter.absorb(stored.messages)
         return self._turn.absorb(stored, guarded=guarded)
 
     async def _was_guarded(self, stored: Values, run: RunInfo | None) -> bool:

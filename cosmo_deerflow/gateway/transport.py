@@ -1,7 +1,7 @@
 """An httpx transport on aiohttp.
 
 httpx's own pool scans every connection for every request, and parses HTTP in Python. httpx-aiohttp
-gives no way to the socket, which pacing needs, and reports a request that was sent and then cut as
+gives no way to the socket, which batching tokens needs, and reports a request that was sent and then cut as
 ConnectError, which would make it look safe to start a run again. docs/performance.md has the figures.
 """
 

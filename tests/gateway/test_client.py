@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 
 from cosmo_deerflow.errors import BadSetting, GatewayError, LoginFailed, Unreachable
 from cosmo_deerflow.gateway.client import Gateway
-from cosmo_deerflow.gateway.follow import Follower
+from cosmo_deerflow.gateway.follow import BURST_BYTES, Follower, ReadThrottle
 from cosmo_deerflow.gateway.http import TransportError
 from cosmo_deerflow.gateway.launch import cancel_run
 from cosmo_deerflow.gateway.names import needs_conversion, stored_name, upload_names
-from cosmo_deerflow.gateway.pacing import BURST_BYTES, Pacer
 from cosmo_deerflow.gateway.request import run_body
 from cosmo_deerflow.model.events import Text
 from cosmo_deerflow.model.requests import RunOptions
@@ -238,10 +237,10 @@ async def test_a_login_that_is_refused_mid_upload_is_renewed_and_the_file_sent_w
 
 @given(st.lists(st.tuples(st.floats(0, 0.2), st.integers(1, 2 * BURST_BYTES), st.booleans())))
 def test_no_token_waits_100_ms_and_none_at_the_start_of_a_message_or_in_a_burst(reads):
-    pacer, now, place = Pacer(), 1000.0, 0
+    throttle, now, place = ReadThrottle(), 1000.0, 0
     for gap_s, size, in_message in reads:
         now, place = now + gap_s, place + 1 if in_message else 0
-        when = pacer.next_read_at(now, size, in_message=in_message)
+        when = throttle.next_read_at(now, size, in_message=in_message)
         assert when is None or (now < when < now + 0.09 and place > 2 and size < BURST_BYTES)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from cosmo_deerflow.errors import RunFailed, TooLarge
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.stream.sse import MAX_FRAME_BYTES, FrameReader
-from cosmo_deerflow.gateway.stream.think import ThinkSplitter, visible
+from cosmo_deerflow.gateway.stream.transcript import ThinkSplitter, visible
 from cosmo_deerflow.model.events import Retry, Text
 from tests.gateway.replay import END, ai, follow, frames, state_of, text_of, token, update
 

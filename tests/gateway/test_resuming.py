@@ -111,6 +111,25 @@ async def test_following_goes_on_where_it_was_after_the_gateway_was_unreachable(
     assert (await replay.follower.follow()).answer == text_of(replay.events) == "One two"
 
 
+@pytest.mark.parametrize("failures", range(1, 8))
+async def test_a_gateway_that_is_back_at_any_moment_gives_the_orphan_and_not_its_409(monkeypatch, failures):
+    monkeypatch.setattr("cosmo_deerflow.gateway.http.RETRY_DELAYS_S", ())
+    monkeypatch.setattr("cosmo_deerflow.gateway.follow.LONGEST_WAIT_S", 0.02)
+    outage = [httpx.Response(502) for _ in range(failures)]
+
+    class Restarting(Replay):
+        def answer(self, request):
+            return outage.pop() if outage else super().answer(request)
+
+    replay = Restarting([], ORPHAN, state_of(*LOOKED), restarted=True)
+    with pytest.raises(RunOrphaned):
+        while True:
+            try:
+                await replay.follower.follow()
+            except Unreachable:
+                assert not replay.gateway.http.reachable
+
+
 async def test_a_stopped_runs_text_files_and_tokens_can_be_salvaged():
     state = state_of(*LOOKED, artifacts=["/mnt/user-data/outputs/r.md"])
     replay = Replay([], {"status": "interrupted"}, state)

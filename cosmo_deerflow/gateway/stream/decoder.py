@@ -1,4 +1,4 @@
-"""A run's frames to events, across rejoins and losses. No I/O.
+"""A run's frames to events and token counts, across rejoins and losses. No I/O.
 
 When frames are lost, nothing more is previewed until we know what they held. If the next whole
 message is the one that was streaming, they were only its tokens. Otherwise they may have held whole
@@ -6,12 +6,13 @@ messages, and the text waits for the thread's state.
 """
 
 import logging
+from collections.abc import Sequence
 from enum import Enum, auto
+from operator import attrgetter
 
 import msgspec
 
 from cosmo_deerflow.gateway.stream.messages import RunMessages
-from cosmo_deerflow.gateway.stream.spending import Spending
 from cosmo_deerflow.gateway.stream.sse import Frame
 from cosmo_deerflow.gateway.wire import ErrorEvent, Json, Message, TaskEvent, Token, TokenSource, Values, split_content
 from cosmo_deerflow.model.events import Event, Plan, Reasoning, Subagent, UsageUpdate
@@ -32,8 +33,53 @@ _read_updates = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_update = msgspec.json.Decoder(Values).decode
 _read_custom = msgspec.json.Decoder(_Custom).decode
 _read_task = msgspec.json.Decoder(TaskEvent).decode
+_total = attrgetter("total_tokens")
 _NULL = msgspec.Raw(b"null")
 _SUBAGENT_STATES = {f"task_{s}": s for s in ("started", "completed", "failed", "cancelled", "timed_out")}
+
+
+class UsageCounter:
+    """The tokens of one run. Every source may lag, so the highest count is the best."""
+
+    def __init__(self, run_id: str) -> None:
+        self.listed = Usage()  # by the Gateway, with its own model calls
+        self._run_id = run_id
+        self._lead: dict[object, Usage] = {}  # by message
+        self._subagents: dict[str, Usage] = {}  # by task
+        self._included: set[str | None] = set()  # tasks whose tokens are in those of a stored message
+
+    @property
+    def lead(self) -> Usage:
+        return sum(self._lead.values(), Usage())
+
+    @property
+    def total(self) -> Usage:
+        subagents = (usage for task, usage in self._subagents.items() if task not in self._included)
+        return max(self.listed, sum(subagents, self.lead), key=_total)
+
+    def add_call(self, message: Message) -> None:
+        if message.usage_metadata:
+            self._lead.setdefault(message.id or object(), message.usage_metadata)
+
+    def add_task(self, event: TaskEvent) -> None:
+        known = self._subagents.get(event.task_id, Usage())
+        step = event.message.usage_metadata if event.message else None
+        self._subagents[event.task_id] = (
+            max(known, event.usage, key=_total) if event.usage else known + (step or Usage())
+        )
+
+    def absorb(self, messages: Sequence[Message]) -> None:
+        """Counts a turn's stored messages. If another run began the turn, ours are the last that fit its count."""
+        openers = [m.additional_kwargs.get("run_id") for m in messages if m.type == "human"]
+        is_resumed = any(openers) and self._run_id not in openers
+        room = self.listed.total_tokens
+        for age, message in enumerate(m for m in reversed(messages) if m.is_lead):
+            room -= message.usage_metadata.total_tokens if message.usage_metadata else 0
+            if is_resumed and room < 0:
+                return
+            if age and message.id not in self._lead:  # the next model call adds its subagents' tokens to it
+                self._included.update(call.id for call in message.tool_calls)
+            self.add_call(message)
 
 
 class Sync(Enum):
@@ -48,13 +94,13 @@ class Sync(Enum):
 class Decoder:
     """Reads the frames of one run into its turn's messages."""
 
-    def __init__(self, turn: RunMessages, spending: Spending) -> None:
+    def __init__(self, turn: RunMessages, counter: UsageCounter) -> None:
         self.ended = False
         self.error: ErrorEvent | None = None
         self.position: tuple[int, int] | None = None  # of the last frame; an id is `<ms>-<seq>`
         self.resume_id: str | None = None  # for Last-Event-ID
         self._turn = turn
-        self._spending = spending
+        self._counter = counter
         self._sync = Sync.LIVE
         self._awaited_id: str | None = None  # the message that ends the present state of `_sync`
         self._doubts = 0  # losses that may have held results or files, which only the final state can rule out
@@ -82,7 +128,7 @@ class Decoder:
         A cancelled run's stream has an `end` too, but no `after_agent` before it.
         """
         if self.whole and self._last_node.endswith(".after_agent") and self._side_work <= self._side_usage.keys():
-            return sum(self._side_usage.values(), self._spending.lead)
+            return sum(self._side_usage.values(), self._counter.lead)
         return None
 
     @property
@@ -104,12 +150,12 @@ class Decoder:
             return []
         # Tokens of the next message may have gone by since, and then previews resume after that one.
         self._sync, self._awaited_id = Sync.TOKENS_LOST if self._streaming_id else Sync.LIVE, self._streaming_id
-        self._spending.absorb(stored.messages)
+        self._counter.absorb(stored.messages)
         return [*self.usage_update(), *self._turn.absorb(stored, guarded=guarded)]
 
     def usage_update(self) -> list[Event]:
         """The run's total, if it has grown since it was last told."""
-        total = self._spending.total
+        total = self._counter.total
         if total.total_tokens <= self._reported.total_tokens:
             return []
         self._reported = total
@@ -240,7 +286,7 @@ class Decoder:
         if not message.is_lead:
             return
         self._streaming_id = None
-        self._spending.add_call(message)
+        self._counter.add_call(message)
         self._events += self.usage_update()
         if self._sync is Sync.LIVE or (self._sync is Sync.TOKENS_LOST and message.id == self._awaited_id):
             self._sync = Sync.LIVE
@@ -254,7 +300,7 @@ class Decoder:
             self._events += self._turn.transcript.abandon()
         elif kind == "task_running" or kind in _SUBAGENT_STATES:
             task = _read_task(data)
-            self._spending.add_task(task)
+            self._counter.add_task(task)
             self._events += self.usage_update()
             if task.message:
                 self._turn.seen.add(task.message)

@@ -8,8 +8,7 @@ from enum import Enum, auto
 from cosmo_deerflow.errors import quoted
 from cosmo_deerflow.gateway.stream import clarification, cuts
 from cosmo_deerflow.gateway.stream.seen import SeenUrls
-from cosmo_deerflow.gateway.stream.think import visible
-from cosmo_deerflow.gateway.stream.transcript import Transcript
+from cosmo_deerflow.gateway.stream.transcript import Transcript, visible
 from cosmo_deerflow.gateway.wire import JsonObject, Message, Values
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event, ToolCall, ToolResult
 from cosmo_deerflow.model.questions import Question
@@ -28,7 +27,7 @@ class Calls(Enum):
 
 
 @dataclass(slots=True)
-class Said:
+class LeadMessage:
     """What is kept of one of the lead agent's messages."""
 
     id: str | None
@@ -38,7 +37,7 @@ class Said:
     guard: str | None  # why DeerFlow withdrew its calls
 
     @classmethod
-    def of(cls, message: Message, text: str, guard: str | None) -> "Said":
+    def of(cls, message: Message, text: str, guard: str | None) -> "LeadMessage":
         names = {call.name for call in message.tool_calls}
         if guard or message.invalid_tool_calls or names - BOOKKEEPING:
             calls = Calls.WORKING
@@ -58,7 +57,7 @@ class RunMessages:
         self.todos: list[JsonObject] = []
         self.last: Message | None = None  # of the lead agent
         self.files: dict[str, None] = {}
-        self._said: list[Said] = []
+        self._messages: list[LeadMessage] = []
         self._cut_files: dict[str, str] = {}  # by path, why the call that last wrote it was cut
         self._ids: set[str | None] = set()
         self._results: set[str | None] = set()
@@ -72,16 +71,16 @@ class RunMessages:
         if self.has(message.id):
             return []
         guarded = guarded or "safety_termination" in message.additional_kwargs
-        said = Said.of(message, *(cuts.split_notice(message.text) if guarded else (message.text, None)))
+        kept = LeadMessage.of(message, *(cuts.split_notice(message.text) if guarded else (message.text, None)))
         self._ids.add(message.id)
-        self._said.append(said)
+        self._messages.append(kept)
         self.last = message
         self.seen.add(message)
-        self._note_writes(message, said.cut)
+        self._note_writes(message, kept.cut)
         if message.is_failure:
             return []
         calls = [ToolCall(call.id or "", call.name, call.args) for call in message.tool_calls]
-        return [*self.transcript.settle(said.text), *calls]
+        return [*self.transcript.settle(kept.text), *calls]
 
     def _note_writes(self, message: Message, cut: str | None) -> None:
         """LangChain closes the arguments of a call that was cut, and DeerFlow writes half a file."""
@@ -99,7 +98,7 @@ class RunMessages:
             return []
         if not message.is_lead:
             return self._drop_last()
-        text, guard = message.text, self._said[-1].guard
+        text, guard = message.text, self._messages[-1].guard
         withdrawn = len(message.tool_calls) < len(before.tool_calls)
         if text == before.text and guarded and not guard:  # it was read from the state before that was known
             text, guard = cuts.split_notice(text)
@@ -108,10 +107,10 @@ class RunMessages:
         elif withdrawn or "safety_termination" in message.additional_kwargs:
             guard = cuts.split_notice(text)[1] or (None if message.tool_calls else cuts.OTHER_GUARD)
             text = before.text if text.startswith(before.text) else text
-        self.last, self._said[-1] = message, Said.of(message, text, guard)
+        self.last, self._messages[-1] = message, LeadMessage.of(message, text, guard)
         if message.is_failure or self.transcript.previewing:
             return []
-        return self.transcript.rewrite(self._said[-1].text)
+        return self.transcript.rewrite(self._messages[-1].text)
 
     def add_result(self, message: Message) -> list[Event]:
         if message.name == clarification.TOOL:
@@ -149,15 +148,15 @@ class RunMessages:
 
     def rewind(self, stored: Values) -> list[Event]:
         """Abandons what the stream showed and a crash kept from the state: the model will write it again."""
-        kept = {message.id for message in stored.messages}
+        stored_ids = {message.id for message in stored.messages}
         events = self.transcript.abandon() if self.transcript.previewing else []
-        while self._said and self._said[-1].id not in kept:  # checkpoints can lag by several steps
+        while self._messages and self._messages[-1].id not in stored_ids:  # checkpoints can lag by several steps
             events += self._drop_last()
         return events
 
     def _drop_last(self) -> list[Event]:
         self.last = None
-        self._said.pop()
+        self._messages.pop()
         return self.transcript.abandon()
 
     @property
@@ -176,17 +175,17 @@ class RunMessages:
         """In plan mode DeerFlow sends a model that answers with one open back to work."""
         return any(todo.get("status") != "completed" for todo in self.todos)
 
-    def _answer(self) -> tuple[list[Said], list[Said]]:
+    def _answer(self) -> tuple[list[LeadMessage], list[LeadMessage]]:
         """The messages that called no tool before the last working tool's result, and all that came after it."""
-        before_latest = self._said if self.transcript.previewed else self._said[:-1]
-        start = max((at + 1 for at, said in enumerate(before_latest) if said.calls is Calls.WORKING), default=0)
-        return [said for said in self._said[:start] if said.calls is Calls.NONE], self._said[start:]
+        before_latest = self._messages if self.transcript.previewed else self._messages[:-1]
+        start = max((at + 1 for at, kept in enumerate(before_latest) if kept.calls is Calls.WORKING), default=0)
+        return [kept for kept in self._messages[:start] if kept.calls is Calls.NONE], self._messages[start:]
 
     @property
     def answer(self) -> str:
         """What the model said to the caller, as far as it got."""
         earlier, closing = self._answer()
-        texts = [*(said.text for said in (*earlier, *closing)), self.transcript.previewed]
+        texts = [*(kept.text for kept in (*earlier, *closing)), self.transcript.previewed]
         return MESSAGE_SEPARATOR.join(text for text in texts if text.strip())
 
     @property
@@ -203,7 +202,7 @@ class RunMessages:
             return cuts.BROKEN_CALL
         if any(call.name != clarification.TOOL and call.name not in BOOKKEEPING for call in self.last.tool_calls):
             return cuts.OPEN_CALL
-        if not any(said.text.strip() for said in closing):
+        if not any(kept.text.strip() for kept in closing):
             return cuts.NO_ANSWER
         if path := next((path for path in self.files if path in self._cut_files), None):
             return f"{self._cut_files[path]}, in the file {quoted(posixpath.basename(path))}"
