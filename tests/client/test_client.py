@@ -6,6 +6,7 @@ import os
 import secrets
 from contextlib import aclosing
 
+import nats
 import pytest
 from cosmonapse import Axon, Dendrite, MemorySynapse, connect_synapse
 from pydantic import BaseModel, field_validator
@@ -269,3 +270,34 @@ async def test_a_wrong_address_is_unreachable_at_once_and_names_what_is_there(
         error = await failure(client.run("hi", key="k", on_event=heard.append))
     assert (error.code, error.recoverable, heard) == ("UNREACHABLE", True, [])
     assert (serve.host.owner if wire == "nats" else "deerflow") in error.message
+
+
+@pytest.mark.slow
+async def test_the_answer_arrives_whole_although_nats_is_restarted(nats_server, standin, serve):
+    client, heard = await serve(standin, nats_url=nats_server.url), []
+    running = asyncio.create_task(client.run("@tokens 60 0.1", on_event=heard.append))
+    await until(lambda: any(isinstance(event, events.Text) for event in heard))
+    nats_server.stop()
+    await asyncio.to_thread(nats_server.start)
+    assert ((await running).text, len(standin.runs)) == (words(60), 1)
+
+
+@pytest.mark.slow
+async def test_with_job_events_a_queued_job_is_fetched_only_once_it_has_ended(embed_host, connect, standin):
+    host = await embed_host(standin, job_queue=f"Q{secrets.token_hex(4)}", max_runs=10)
+    client = await connect(host)
+    jobs = await asyncio.gather(*(client.start(f"{n}\n@tokens 5 0.1", key=str(n)) for n in range(150)))
+    async with await nats.connect(host.nats_url) as nc:
+        requests = await nc.subscribe(f"agents.prompt.df.{host.owner}.default")
+        await nc.flush()
+        texts = [(await job.result()).text async for job in client.as_completed(jobs)]
+        assert (texts, requests.pending_msgs, len(standin.runs)) == ([words(5)] * 150, 150, 150)
+
+
+async def test_in_a_named_session_an_answer_keeps_its_turn(embed_host, connect, standin):
+    client = await connect(await embed_host(standin, session="ops"), session="ops")
+    asking, heard = await failure(client.run("@options")), []
+    other = asyncio.create_task(client.run("@history", on_event=heard.append))
+    await until(lambda: events.Queued() in heard)
+    assert unwrapped((await client.job(asking.handle).answer(2)).text) == "echo: SQLite"
+    assert unwrapped((await other).text).endswith("@options | SQLite | @history")
