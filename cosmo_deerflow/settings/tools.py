@@ -26,8 +26,15 @@ class ToolSettings(BaseModel):
     engram: str | None = Field(None, min_length=1)
     description: str | None = None
     input_schema: dict[str, JsonValue] | None = None
-    timeout_s: float | None = Field(None, gt=0, le=86400, strict=True)
+    timeout_s: float | None = Field(None, gt=0, le=86400)
     questions: bool = True
+
+    @field_validator("timeout_s", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("must not be true or false")
+        return value
 
     @field_validator("agent")
     @classmethod
@@ -88,7 +95,7 @@ class ToolServerSettings(BaseModel):
 
     @field_validator("tools_token")
     @classmethod
-    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+    def _is_one_word(cls, token: SecretStr | None) -> SecretStr | None:
         if token and not re.fullmatch(r"[!-~]+", token.get_secret_value()):
             raise ValueError("must be ASCII with no spaces")
         return token

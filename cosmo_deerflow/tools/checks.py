@@ -23,18 +23,26 @@ CENSUS_S = 1
 
 
 class _Named(BaseModel):
+    """A tool in a listing."""
+
     name: str
 
 
 class _Tools(BaseModel):
+    """The result of `tools/list`."""
+
     tools: list[_Named]
 
 
 class _Listing(BaseModel):
+    """The JSON-RPC response to `tools/list`."""
+
     result: _Tools
 
 
 class _Entry(BaseModel):
+    """One of DeerFlow's MCP servers, with its header values masked."""
+
     enabled: bool = True
     type: str = "stdio"
     url: str | None = None
@@ -42,6 +50,8 @@ class _Entry(BaseModel):
 
 
 class _McpConfig(BaseModel):
+    """The body of DeerFlow's `GET /api/mcp/config`."""
+
     mcp_servers: dict[str, _Entry]
 
 

@@ -118,6 +118,7 @@ async def test_a_shutdown_tells_waiting_calls_and_stops_them_and_open_questions(
         ({"tools": {"a b": {"neuron": "n"}}}, "'a b' must be"),
         ({"tools": {"answer_question": {"neuron": "n"}}}, "is taken"),
         ({"tools": {"a": {"neuron": "n", "timeout_s": 0}}}, "timeout_s"),
+        ({"tools": {"a": {"neuron": "n", "timeout_s": True}}}, "timeout_s"),
         ({"tools": {"a": {"neuron": "n", "input_schema": {"type": "string"}}}}, '"object"'),
         ({"tools": {"a": {"neuron": "n", "input_schema": {"$ref": "other.json"}}}}, "tools.a.input_schema"),
     ],
