@@ -29,7 +29,6 @@ from cosmo_deerflow.runs.store import Conversation
 MAX_JOBS = 10_000
 MAX_BYTES = 4 << 30  # of prompts and files
 MAX_AGE_S = 7 * 86400
-LOST_AFTER_S = 300
 _PROMPT = "prompt.json"
 
 
@@ -114,12 +113,10 @@ class JobQueue:
             self._scope.runtime.tasks.spawn(self.stream.delete(sequence))
 
     async def tidy(self) -> None:
-        """Ends the jobs that have waited too long, and queues again those whose message was lost."""
-        for record in await self._all():
+        """Ends the jobs that have waited too long."""
+        for record in await self.waiting():
             if record.since < time.time() - MAX_AGE_S:
                 await self._expire(record)
-            elif record.since < time.time() - LOST_AFTER_S and record.job not in self.sequences:
-                await self.stream.publish(self.subject, record.job.encode())
 
     async def _expire(self, record: WaitingRecord) -> None:
         async with self._scope.claim(record.locator):
@@ -135,7 +132,7 @@ class JobQueue:
     async def _take_room(self, new: WaitingRecord) -> None:
         """One caller may fill half. The Gateway is asked only when what this host knows looks full."""
         if not _fits(list(self._known.values()), new):
-            stored = await self._all()
+            stored = await self.waiting()
             recent = (record for record in self._known.values() if record.since > new.since - claims.TTL_S)
             self._known = {record.job: record for record in [*stored, *recent]}
             if not _fits(list(self._known.values()), new):
@@ -145,12 +142,13 @@ class JobQueue:
                 )
         self._known[new.job] = new
 
-    async def _all(self) -> list[WaitingRecord]:
+    async def waiting(self) -> list[WaitingRecord]:
+        """All that the Gateway holds, the oldest first, whatever the stream does."""
         found: list[WaitingRecord] = []
         for thread in await self._accounts.service.search({records.KIND: self.subject}):
             with suppress(GatewayError):
                 found += filter(None, [records.read(WaitingRecord, thread.metadata)])
-        return found
+        return sorted(found, key=lambda record: record.since)
 
     def _thread_id(self, job_id: str) -> str:
         return "cq-" + ids.digest("queued", self._scope.name, job_id)

@@ -28,7 +28,8 @@ from cosmo_deerflow.runs.runtime import turn_of
 log = logging.getLogger(__name__)
 
 POLL_S = 2
-REREAD_S = 120
+# A killed NATS can lose messages, or its whole stream, so the Gateway is asked too: sooner by an idle host.
+IDLE_CHECK_S, BUSY_CHECK_S = 10, 120
 
 
 async def _wait(_: object) -> None:
@@ -42,7 +43,7 @@ class QueueWorker:
         self._scope = scope
         self._runtime = scope.runtime
         self._queue = queue
-        self._lines: dict[str, deque[tuple[int, WaitingRecord]]] = {}  # by caller
+        self._lines: dict[str, deque[tuple[int | None, WaitingRecord]]] = {}  # by caller, with their messages
         self._arrived = asyncio.Event()
 
     async def run(self) -> None:
@@ -51,18 +52,20 @@ class QueueWorker:
         async def note(_: Msg) -> None:
             self._arrived.set()
 
-        queue, workers, sequence, read_at = self._queue, BackgroundTasks(), 1, time.monotonic()
+        queue, workers, sequence, checked_at = self._queue, BackgroundTasks(), 1, time.monotonic()
         subscription = await (await queue.nats()).subscribe(queue.subject, cb=note)
         try:
             while True:
                 self._arrived = asyncio.Event()
-                if time.monotonic() - read_at > REREAD_S:  # the stream may have been made anew
-                    sequence, read_at = 1, time.monotonic()
                 with suppress(BridgeError):
                     await self._runtime.accounts.prove()
                     while message := await queue.stream.read(queue.subject, sequence):
                         await self._line_up(*message, workers)
                         sequence = message[0] + 1
+                if time.monotonic() - checked_at > (BUSY_CHECK_S if self._lines else IDLE_CHECK_S):
+                    sequence, checked_at = 1, time.monotonic()
+                    with suppress(BridgeError):
+                        await self._line_up_lost(workers)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(POLL_S):
                         await self._arrived.wait()
@@ -81,6 +84,16 @@ class QueueWorker:
             await self._queue.stream.delete(sequence)
             return
         self._queue.sequences[job_id] = sequence
+        self._append(sequence, record, workers)
+
+    async def _line_up_lost(self, workers: BackgroundTasks) -> None:
+        waiting = await self._queue.waiting()
+        lined_up = {record.job for line in self._lines.values() for _, record in line}
+        for record in waiting:
+            if record.job not in lined_up:
+                self._append(None, record, workers)
+
+    def _append(self, sequence: int | None, record: WaitingRecord, workers: BackgroundTasks) -> None:
         if (owner := turn_of(record.caller)) not in self._lines:
             self._lines[owner] = deque()
             workers.spawn(self._serve(owner))
@@ -94,10 +107,10 @@ class QueueWorker:
             self._runtime.tasks.spawn(self._take(record, has_left))
             if await asyncio.shield(has_left):
                 line.popleft()
-                if self._queue.sequences.get(record.job) == sequence:
-                    del self._queue.sequences[record.job]
-                with suppress(BridgeError):
-                    await self._queue.stream.delete(sequence)
+                self._queue.sequences.pop(record.job, None)
+                if sequence:
+                    with suppress(BridgeError):
+                        await self._queue.stream.delete(sequence)
             else:
                 line.rotate(-1)
                 await asyncio.sleep(POLL_S)
@@ -109,7 +122,7 @@ class QueueWorker:
 
         async def leave() -> None:
             self._queue.sequences.pop(record.job, None)
-            with suppress(BridgeError):  # then `tidy` queues it again, and it is found to have started
+            with suppress(BridgeError):  # then it is lined up again, and found to have started
                 await self._queue.remove(record.job)
             await starting.aclose()
             has_left.set_result(True)

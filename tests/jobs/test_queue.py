@@ -84,6 +84,17 @@ async def test_queued_jobs_survive_every_host_and_nats_and_run_once(standin, que
         await asyncio.gather(*(host.neuron.aclose() for host in hosts))
 
 
+async def test_a_job_whose_message_nats_lost_still_runs(standin, queued, shared_nats, scope, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.jobs.worker.IDLE_CHECK_S", 0)
+    old = await queued(standin)
+    await old.detach("@sleep 30")
+    job = await old.detach("@tokens 2")
+    await old.neuron.aclose()
+    async with await nats.connect(shared_nats.url) as nc:
+        await nc.jetstream().delete_stream(scope)
+    assert (await (await queued(standin, max_runs=2)).ok(action="result", handle=job["handle"]))["response"] == words(2)
+
+
 async def test_a_queued_jobs_time_starts_when_it_does(standin, queued):
     host = await queued(standin, run_timeout_s=1.5)
     await host.detach("@sleep 30")

@@ -13,7 +13,7 @@ from cosmo_deerflow.synapse.inputs import read_request, write_request
 from cosmo_deerflow.synapse.outputs import read_error, read_result, write_error, write_result
 from cosmo_deerflow.usage import Usage
 
-text = st.text("ab 1\n\"\\\0\u2028é数🦌", max_size=12)
+text = st.text('ab 1\n"\\\0\u2028é数🦌', max_size=12)
 word = st.text("abcXYZ019_-", min_size=1, max_size=8)
 count = st.integers(0, 10_000)
 value = st.none() | st.booleans() | count | text | st.dictionaries(word, st.lists(text, max_size=2), max_size=2)
@@ -27,21 +27,21 @@ def some(strategy):
     return st.lists(strategy, max_size=2).map(tuple)
 
 
-prompts = dict(
-    prompt=text.filter(str.strip),
-    history=some(st.builds(requests.ChatMessage, st.sampled_from(["user", "assistant"]), text.filter(bool))),
-    attachments=some(st.builds(Attachment, word, st.binary(max_size=8))),
-    objects=some(st.builds(StoredObject, word, word)),
-    conversation=maybe(text),
-    mode=maybe(st.sampled_from(["flash", "ultra"])),
-    model=maybe(word),
-    assistant=maybe(word),
-    token_budget=maybe(st.integers(1, 10**9)),
-    output_schema=maybe(st.dictionaries(word, value, max_size=2)),
-    detach=st.booleans(),
-    stream=maybe(st.booleans()),
-    is_chat=st.booleans(),
-)
+prompts = {
+    "prompt": text.filter(str.strip),
+    "history": some(st.builds(requests.ChatMessage, st.sampled_from(["user", "assistant"]), text.filter(bool))),
+    "attachments": some(st.builds(Attachment, word, st.binary(max_size=8))),
+    "objects": some(st.builds(StoredObject, word, word)),
+    "conversation": maybe(text),
+    "mode": maybe(st.sampled_from(["flash", "ultra"])),
+    "model": maybe(word),
+    "assistant": maybe(word),
+    "token_budget": maybe(st.integers(1, 10**9)),
+    "output_schema": maybe(st.dictionaries(word, value, max_size=2)),
+    "detach": st.booleans(),
+    "stream": maybe(st.booleans()),
+    "is_chat": st.booleans(),
+}
 replies = st.builds(requests.Reply, value.filter(lambda answer: answer is not None), text, maybe(word), maybe(word))
 refs = st.builds(requests.JobRef, handle=word) | st.builds(requests.JobRef, key=word)
 any_request = st.one_of(
@@ -57,14 +57,14 @@ any_request = st.one_of(
 usage = st.builds(Usage, count, count, count)
 ids = st.builds(results.JobIds, word, text, word, maybe(word), maybe(word))
 files = st.builds(File, word, count, maybe(st.binary(max_size=8)))
-report = dict(
-    title=maybe(text),
-    usage=usage,
-    total_usage=usage,
-    files=some(files),
-    missing_files=some(word),
-    sources=some(st.builds(results.Source, text, text, st.booleans())),
-)
+report = {
+    "title": maybe(text),
+    "usage": usage,
+    "total_usage": usage,
+    "files": some(files),
+    "missing_files": some(word),
+    "sources": some(st.builds(results.Source, text, text, st.booleans())),
+}
 REF, PROMPT = requests.JobRef("h"), requests.RunRequest("hi")
 any_result = st.one_of(
     st.tuples(st.just(request), result)
