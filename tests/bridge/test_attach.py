@@ -188,6 +188,7 @@ async def test_a_prompt_that_comes_round_to_a_bridge_again_is_refused(expose, nc
     assert heard.code == 400 and "loop" in heard.error
 
 
+@pytest.mark.slow
 async def test_attach_refuses_the_neuron_itself_exposed(expose, shared_nats, owner):
     await expose(lambda *_: None)
     where = ["--nats-url", shared_nats.url, "--namespace", "default"]

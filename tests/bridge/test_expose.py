@@ -88,6 +88,7 @@ async def test_the_rest_of_an_output_comes_as_a_status(expose):
     assert heard.details("summary")[0]["meta"] == {"currency": "EUR"}
 
 
+@pytest.mark.slow
 async def test_the_command_takes_a_json_object_as_the_input_and_a_description(run_command, shared_nats, stack, owner):
     synapse = await connect_synapse(shared_nats.url)
     stack.push_async_callback(synapse.close)
@@ -164,6 +165,7 @@ async def test_a_neuron_that_is_restarted_gives_an_error_for_the_prompt_that_it_
     assert (await caller.ask("0")).answer == "woke"
 
 
+@pytest.mark.slow
 async def test_a_neuron_that_blocks_its_event_loop_is_not_taken_for_dead(expose, far_neuron, connect, dev_synapse):
     async def blocker(input, context):
         time.sleep(1.25)

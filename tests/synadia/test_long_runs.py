@@ -145,7 +145,7 @@ async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, s
         assert (await caller.ask(f"/file {handle} 0 ../uploads/x")).code == 404
 
 
-@pytest.mark.parametrize("content", [b"", b"\xff\r\n\x00", None])
+@pytest.mark.parametrize("content", [b"\xff\r\n\x00", *(pytest.param(c, marks=pytest.mark.slow) for c in (b"", None))])
 async def test_a_file_comes_as_it_is_now(standin, embed_host, tmp_path, content):
     host = await embed_host(standin)
     async with host.caller() as caller:
@@ -155,7 +155,7 @@ async def test_a_file_comes_as_it_is_now(standin, embed_host, tmp_path, content)
         thread.outputs.update({} if content is None else {"report.md": content})
         heard = await caller.ask(f"/result {handle}")
         flags = ["--nats-url", host.nats_url, "--owner", host.owner, "--out-dir", tmp_path]
-        if not content:
+        if not content:  # each of these starts a process
             piped = await asyncio.to_thread(cli, "ask", "--result", handle, *flags)
             assert (piped.stdout, "does not exist" in piped.stderr) == ("Report ready.", content is None)
     assert (heard.files, "does not exist" in heard.answer) == (thread.outputs, content is None)

@@ -70,6 +70,7 @@ async def test_an_unknown_model_is_bad_input(caller):
     assert heard.code == 400 and "nope" in heard.error
 
 
+@pytest.mark.slow
 async def test_start_exits_while_long_term_memory_is_on(standin, nats_server):
     standin.memory = True
     flags = ["--owner", "me", "--nats-url", nats_server.url, "--deerflow-url", standin.url]
