@@ -11,9 +11,9 @@ from tests.chaos.routes import routes
 from tests.chaos.scripts import Order
 
 
-async def serve(nats_url, *owners):
+async def serve(patience_s, nats_url, *owners):
     async def carry_out(owner, route, order):
-        ending = await ways[owner][route].insist(Order(**order))
+        ending = await ways[owner][route].insist(Order(**order), float(patience_s))
         print(json.dumps({"mark": order["mark"], "ending": asdict(ending)}), flush=True)
 
     async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:

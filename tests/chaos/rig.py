@@ -117,6 +117,10 @@ class Fleet:
     async def queued(self):
         return await self._messages(self.queue, ">")
 
+    async def purge_queue(self):
+        async with self._jetstream() as jetstream:
+            await jetstream.purge_stream(self.queue)
+
     async def _messages(self, stream, subject):
         async with self._jetstream() as jetstream:
             found, sequence = [], 0

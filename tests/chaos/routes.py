@@ -68,7 +68,7 @@ class Route:
         await self.collect(handle, ending := Ending(), reply)
         return ending
 
-    async def insist(self, order, patience_s=20):
+    async def insist(self, order, patience_s):
         """Sends the order again for as long as the way breaks, or nothing ends it within `patience_s`."""
         ending = Ending()
         while True:

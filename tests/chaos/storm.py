@@ -15,8 +15,7 @@ from tests.chaos.scripts import Order
 from tests.harness.callers import until
 from tests.harness.processes import ROOT
 
-JOBS_PER_CALLER = 10
-LONGEST_PAUSE_S = 30
+LONGEST_PAUSE_S = 45
 VICTIMS = ["caller", "caller", "host -9", "host -9", "host TERM", "NATS", "Gateway"]
 
 
@@ -35,12 +34,13 @@ class Task:
 class Callers:
     """Processes that share out the tasks. Those of a killed one are sent again by the next."""
 
-    def __init__(self, tasks, fleets):
+    def __init__(self, tasks, fleets, at_once, patience_s):
         self.processes = {}  # those that are connected, by their number
         self.ended = 0
         self.crashes = []  # what a caller wrote before it ended by itself with jobs in hand
+        self._at_once = at_once  # in each process
         self._waiting = deque(tasks)
-        self._args = [fleets[0].nats_url, *(fleet.owner for fleet in fleets)]
+        self._args = [str(patience_s), fleets[0].nats_url, *(fleet.owner for fleet in fleets)]
 
     async def work(self, number):
         while self._waiting:
@@ -67,7 +67,7 @@ class Callers:
             if said := json.loads(line):
                 in_hand.pop(said["mark"]).ending = Ending(**said["ending"])
                 self.ended += 1
-            while self._waiting and len(in_hand) < JOBS_PER_CALLER:
+            while self._waiting and len(in_hand) < self._at_once:
                 task = self._waiting.popleft()
                 in_hand[task.order.mark] = task
                 task.sendings += 1

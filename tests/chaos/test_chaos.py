@@ -23,7 +23,7 @@ JOBS_PER_KILL = int(os.environ.get("TEST_CHAOS_JOBS_PER_KILL", 2))
 MAX_RESUMES = 2
 SCRIPTS = {"plain": [], "tools": [work("a"), work("b", 0.5)], "question": [ASK], "both": [work("a"), ASK]}
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600 + 3 * JOBS)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500 + 2 * JOBS)]
 
 
 @pytest.fixture
@@ -76,10 +76,11 @@ async def test_every_job_ends_in_its_answer_or_a_named_error_and_none_starts_twi
     queued, plain = fleets = [new_fleet(*flags, "--max-runs", 3, queue=True), new_fleet(*flags, token=True)]
     await asyncio.gather(*(fleet.start() for fleet in fleets * 2))
     tasks = [draw_task(random, fleets) for _ in range(JOBS)]
-    callers, done, began = Callers(tasks, fleets), asyncio.Event(), time.monotonic()
+    callers = Callers(tasks, fleets, *((4, 60) if deerflow.at.is_real else (12, 20)))
+    done, began = asyncio.Event(), time.monotonic()
     killer = Killer(random, callers, fleets, servers, deerflow, JOBS_PER_KILL)
     supervising = asyncio.create_task(killer.supervise())
-    async with asyncio.timeout(400 + 3 * JOBS), asyncio.TaskGroup() as group:
+    async with asyncio.timeout(1200 + 2 * JOBS), asyncio.TaskGroup() as group:
         group.create_task(killer.work(done))
         await asyncio.gather(*map(callers.work, range(max(1, min(JOBS // 25, 3)))))
         done.set()

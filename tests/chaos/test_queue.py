@@ -14,11 +14,12 @@ from tests.harness.processes import Command
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-@pytest.mark.parametrize("token", [False, True])
-async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspector, token):
-    fleet = new_fleet("--max-runs", 1, "--run-timeout-s", 25, queue=True, token=token)
+@pytest.mark.parametrize(("token", "store"), [(False, "kept"), (True, "lost")])
+async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspector, token, store):
+    """A killed nats-server 2.9 has been seen to lose a stream's messages."""
+    fleet = new_fleet("--max-runs", 1, queue=True, token=token)
     await fleet.start()
-    blocker, removed = order(sleep=300), order()
+    blocker, removed = order(sleep=500), order()
     orders = [order(sleep=2, **({"key": None} if at % 2 else {})) for at in range(8)]
     routes = [route for route in ROUTES for _ in range(2)]
     async with fleet.routes() as ways:
@@ -29,13 +30,16 @@ async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspec
         assert len(waiting) == 8 and all(re.fullmatch(rb"j1_[0-9a-f]{24}", message) for message in waiting)
         assert [await inspector.model_calls(made.mark) for made in orders] == [0] * 8
     fleet.hosts[0].kill()
+    if store == "lost":
+        await fleet.purge_queue()
     servers[0].stop()
     await asyncio.to_thread(servers[0].start)
-    await asyncio.gather(fleet.start(), fleet.start())
+    await asyncio.gather(fleet.start("--max-runs", 2), fleet.start("--max-runs", 2))
     async with fleet.routes() as ways:
         endings = await asyncio.gather(*map(lambda route, handle: ways[route].result(handle), routes, handles))
         assert [ending.outcome for ending in endings] == [made.answer for made in orders]
         assert (await ways["text"].send(removed)).code == "RUN_CANCELLED"
+        await ways["client"].client.job(key=blocker.key).stop()
     await fleet.at_rest()
     threads = await fleet.stored(*orders)
     assert [thread.steps for thread in threads] == [["prompt"]] * 8

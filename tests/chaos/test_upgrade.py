@@ -45,11 +45,10 @@ async def test_conversations_questions_and_handles_of_the_release_go_on(new_flee
         await fleet.start()
 
         assert (await ways["client"].result(detached)).outcome == going.answer
-        again = await text.ask(f"/result {first.handle}")
-        assert (again.answer, again.files) == ("Report ready.", first.files)
+        assert (await text.ask(f"/result {first.handle}")).files == first.files != {}
         assert "I am Ann" in (await text.ask(f"/continue {first.conversation} @history")).answer
         assert "apples" in (await text.ask(f"/continue {first.conversation} @read f.txt")).answer
-        assert (await text.ask(f"/result {first.handle}")).answer == "Report ready."
+        assert (await ways["text"].result(first.handle)).outcome == "Report ready."
         assert "I am Bob" in output_of(await task(prompt="@history", conversation="case 17"))["response"]
         assert output_of(await task(action="result", handle=named["meta"]["handle"]))["response"] == named["response"]
 
