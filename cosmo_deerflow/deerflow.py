@@ -1,31 +1,27 @@
 """DeerFlow as a Neuron: dict in, service, dict out."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
-from uuid import UUID
 
 from cosmonapse import Dendrite
+from cosmonapse.glia import current_caller_gate
 
 from cosmo_deerflow import __version__
 from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import BridgeError, TooLarge
 from cosmo_deerflow.jobs.service import JobService
-from cosmo_deerflow.model import ids, questions
-from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event, RunStarted, Text, ToolCall, ignore
+from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Text
 from cosmo_deerflow.model.requests import (
-    JobRef,
     QuestionLink,
     Request,
-    RequestContext,
     ResultRequest,
     RunRequest,
-    StopRequest,
 )
-from cosmo_deerflow.model.results import Answer, Detached, Result
+from cosmo_deerflow.model.results import Answer, Result
 from cosmo_deerflow.model.tool_calls import refuse_tool_call
 from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import slug
@@ -33,20 +29,17 @@ from cosmo_deerflow.settings.keywords import AllKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, AxonKeywords, StreamingAxon, TextNeuron, split_keywords
 from cosmo_deerflow.synapse.context import (
-    IS_QUESTION,
     TaskContext,
     current_context,
     files_note,
-    is_repairable,
     refuse_bare_permission,
-    repair_prompt,
     with_context,
 )
 from cosmo_deerflow.synapse.inputs import read_request
 from cosmo_deerflow.synapse.outputs import Json, read_result, write_error, write_rest, write_result
-from cosmo_deerflow.synapse.policy import ToolGuard
+from cosmo_deerflow.synapse.policy import ToolGuard, ToolWatch
+from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_request, repaired
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
-from cosmo_deerflow.usage import Usage
 
 CAPABILITIES = ("research", "deerflow")
 
@@ -102,62 +95,24 @@ class ServiceNeuron(TextNeuron):
         before = read_result(request, earlier) if earlier else None
         if earlier and isinstance(request, RunRequest) and isinstance(before, Answer):
             budget = request.token_budget or self.service.runtime.settings.token_budget
-            if not (repair := _repair(request, before, input.get("repair"), budget)):
+            if not (repair := repair_request(request, before, input.get("repair"), budget)):
                 return earlier
             request = repair
         try:
-            result = await _ToolWatch(self.service, context, ToolGuard(task.max_tool_calls)).handle(request)
+            if task.max_tool_calls is None and current_caller_gate() is None:  # no card
+                result = await self.service.handle(request, context)
+            else:
+                guard = ToolGuard(task.max_tool_calls)
+                result = await ToolWatch(self.service.handle, context, guard, self.service.runtime.tasks).handle(
+                    request
+                )
         finally:
             task.finalize |= bool(link and link.finalize)
         if isinstance(result, Answer):
-            result = _repaired(result, before) if isinstance(before, Answer) else result
+            result = repaired(result, before) if isinstance(before, Answer) else result
             if isinstance(request, RunRequest) and request.is_chat:
                 return await _as_chat(result, request, task)
         return _fitted(result, task.size)
-
-
-class _ToolWatch:
-    """One request, whose job is stopped at the first tool call that the Axon's Glia card denies."""
-
-    def __init__(self, service: JobService, context: RequestContext, guard: ToolGuard) -> None:
-        self._service = service
-        self._context = context
-        self._guard = guard
-        self._handle: str | None = None
-        self._denial: BridgeError | None = None
-
-    async def handle(self, request: Request) -> Result:
-        if not self._guard.is_active:
-            return await self._service.handle(request, self._context)
-        try:
-            result = await self._service.handle(request, replace(self._context, emit=self._check))
-        except BridgeError as error:
-            raise self._denied(error.conversation, error.usage) or error from None
-        if isinstance(result, Answer) and (denial := self._denied(result.ids.conversation, result.total_usage)):
-            raise denial
-        if isinstance(result, Detached):
-            self._context = replace(self._context, emit=ignore, link=None)
-            self._service.runtime.tasks.spawn(self._watch(result.ids.handle))
-        return result
-
-    async def _watch(self, handle: str) -> None:
-        with suppress(BridgeError):  # how the job ends is for its caller to learn
-            await self.handle(ResultRequest(JobRef(handle)))
-
-    async def _check(self, events: Sequence[Event]) -> None:
-        for event in events:
-            if isinstance(event, RunStarted):
-                self._handle = event.handle
-            elif isinstance(event, ToolCall) and not self._denial and (denial := await self._guard.denial(event)):
-                self._denial = denial
-                stop = self._service.handle(StopRequest(JobRef(self._handle)), self._context)
-                self._service.runtime.tasks.spawn(stop)
-        await self._context.emit(events)
-
-    def _denied(self, conversation: str | None, usage: Usage | None) -> BridgeError | None:
-        if denial := self._denial:
-            denial.handle, denial.conversation, denial.usage = self._handle, conversation, usage
-        return denial
 
 
 def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool) -> Request:
@@ -175,30 +130,6 @@ def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool)
     if request.is_chat and task.context_ref not in (None, "default"):
         request = replace(request, conversation=request.conversation or f"chat:{task.context_ref}")
     return request if request.reply or is_repair else replace(request, prompt=with_context(request.prompt, fetched))
-
-
-def _repair(request: RunRequest, before: Answer, reason: object, budget: int | None) -> RunRequest | None:
-    """The next turn of the conversation whose answer the Axon sent back, if there can be one.
-
-    With no `reason`, the Axon's own `repairs` hook has written the prompt.
-    """
-    prompt = repair_prompt(reason) if reason else request.prompt
-    left = budget and budget - before.total_usage.total_tokens
-    # The answer to a question does not hold the schema that its job was started with.
-    if not prompt or (left is not None and left <= 0) or (before.data and request.output_schema is None):
-        return None
-    # A keyed TASK that is sent again joins its repairs too.
-    key = request.key and str(UUID(ids.digest("repair", before.ids.handle, prompt)))
-    afresh = replace(request, reply=None, history=(), attachments=(), objects=())
-    return replace(afresh, prompt=prompt, conversation=before.ids.conversation, key=key, token_budget=left)
-
-
-def _repaired(answer: Answer, before: Answer) -> Answer:
-    """The caller saw nothing of the answer before, so its cost and its files belong to this one."""
-    names = {file.filename for file in answer.files}
-    files = (*(file for file in before.files if file.filename not in names and file.data is not None), *answer.files)
-    usage, total_usage = before.usage + answer.usage, before.total_usage + answer.total_usage
-    return replace(answer, files=files, usage=usage, total_usage=total_usage)
 
 
 async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Json:

@@ -29,23 +29,21 @@ from cosmo_deerflow.model import files
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, FileSoFar, Queued, Retry, Status, Text, ToolCall
 from cosmo_deerflow.settings.keywords import SettingKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
-from cosmo_deerflow.synadia.codes import relayed_error, status_of
+from cosmo_deerflow.synadia.chunks import relayed_error, status_of
 from cosmo_deerflow.synadia.remote import ChunkStream, NoAgent, RemoteAgent, full_address
 from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, StreamingAxon, TextNeuron, split_keywords
 from cosmo_deerflow.synapse.context import (
-    IS_QUESTION,
     VIA,
     TaskContext,
     current_context,
     files_note,
-    is_repairable,
     refuse_bare_permission,
-    repair_prompt,
     with_context,
 )
 from cosmo_deerflow.synapse.inputs import PROMPT_SPELLINGS
 from cosmo_deerflow.synapse.outputs import Json, write_error, write_file
 from cosmo_deerflow.synapse.policy import ToolGuard
+from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_prompt
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 

@@ -24,6 +24,8 @@ REPLICA_S = 1
 
 
 class _Beat(BaseModel):
+    """A heartbeat or a status reply."""
+
     instance_id: str
     serving_since: float = 0  # a host of another make counts as the older one
     can_work: bool = True

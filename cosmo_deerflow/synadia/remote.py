@@ -24,8 +24,8 @@ from synadia_ai.agents.messages import decode_chunk
 from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError, Forbidden, PartLost, Unreachable, quoted
 from cosmo_deerflow.model.events import Emit, Event, ignore
 from cosmo_deerflow.settings.agent import size_as_text
-from cosmo_deerflow.synadia.chunks import ChunkReader
 from cosmo_deerflow.synadia.commands import INPUT
+from cosmo_deerflow.synadia.reader import ChunkReader
 from cosmo_deerflow.synadia.stream import WITHDRAW, is_bounce, new_inbox
 from cosmo_deerflow.synapse.signals import Ending
 
@@ -49,11 +49,15 @@ class CutOff(Unreachable):
 
 
 class _User(BaseModel):
+    """Who a connection is."""
+
     user: str
     account: str
 
 
 class _UserInfo(BaseModel):
+    """The server's reply to USER.INFO."""
+
     data: _User
 
 
@@ -262,7 +266,10 @@ class ChunkStream:
         if self._agent.room(answer) < 0:
             raise self._agent.too_large("The answer is")
         query, self.query = self.query, None
-        await self._agent.nc.publish(query.reply_subject, sdk.encode(answer))
+        try:
+            await self._agent.nc.publish(query.reply_subject, sdk.encode(answer))
+        except nats_errors.Error as error:
+            raise Unreachable(f"The answer could not be sent: {error}") from None
 
     async def withdraw(self) -> None:
         """Has our adapter stop the prompt, which then ends with RUN_CANCELLED. The protocol has no such thing,

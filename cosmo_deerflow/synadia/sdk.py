@@ -12,7 +12,7 @@ from synadia_ai.agent_service.identity import SenderGate
 from synadia_ai.agents import PROMPT_ENDPOINT_NAME, Envelope, ProtocolError, VerifiedSender, decode
 
 from cosmo_deerflow.errors import BadInput, first_problem
-from cosmo_deerflow.synadia.codes import relayed_error
+from cosmo_deerflow.synadia.chunks import relayed_error
 
 
 def is_clustered(nc: Client) -> bool:

@@ -164,13 +164,13 @@ class StreamingAxon(Axon):
     async def _run(self, task: Signal, answers: str | None) -> Signal:
         synapse = self._synapse
         assert synapse and self.dendrite
-        size = limit_of(synapse)
-        progress = SignalWriter(self.dendrite, self.neuron_id, task, size, policy.is_enforcing(self.glia))
+        size, card = limit_of(synapse), self.glia
+        progress = SignalWriter(self.dendrite, self.neuron_id, task, size, bool(card and policy.is_enforcing(card)))
         context = TaskContext(
             trace_id=task.trace_id,
             size=size,
             task_id=task.id,
-            max_tool_calls=policy.max_tool_calls(self.glia, self.dendrite.glia),
+            max_tool_calls=policy.max_tool_calls(card, self.dendrite.glia) if card or self.dendrite.glia else None,
             emit=progress.emit,
             caller=self._caller(task),
             owns_input=self._private,

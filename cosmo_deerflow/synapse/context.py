@@ -1,6 +1,6 @@
 """What a Neuron may know of the TASK that it serves. cosmonapse passes it only the input."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -16,8 +16,6 @@ from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
 VIA = "cosmo_via"
 """The envelope field that lists the agents and traces which a prompt has come through."""
-IS_QUESTION = "is_question"
-"""The field of `meta` that marks a question which a chat is shown as text."""
 CALLER_GONE = "caller_gone"
 """The STOP reason for a caller who vanished: the run is cancelled unless another follows it."""
 _NOT_WISHED = (CALLER_GONE, "retry", "part_lost", "shutting_down", "overloaded", "timed_out", "unreachable")
@@ -104,12 +102,6 @@ def current_context(size_on_stock_axon: SizeLimit) -> TaskContext:
     return task if task and task.task_id == trace[1] else TaskContext(trace[0], size_on_stock_axon, trace[1])
 
 
-def is_repairable(input: Mapping[str, object], reply: Json) -> bool:
-    """Only an answer can be put right. A question, an error or an action would just be done twice."""
-    is_question = isinstance(meta := reply.get("meta"), dict) and meta.get(IS_QUESTION) is True
-    return "response" in reply and not is_question and input.get("action") in (None, "run")
-
-
 def refuse_bare_permission(input: object, axon: str) -> None:
     if isinstance(input, dict) and input.keys() == {"permission"}:
         raise BadInput(f"Nothing here waits for that permission: only a {axon} keeps a TASK that its card escalates")
@@ -125,12 +117,6 @@ def with_context(prompt: str, context: object) -> str:
     if len(whole) > MAX_PROMPT_CHARS:
         raise BadInput(f"The prompt and its context are longer than {MAX_PROMPT_CHARS:,} characters")
     return whole
-
-
-def repair_prompt(repair: object) -> str:
-    """What to tell a model whose answer the Axon's repair loop sent back, from the input's `repair`."""
-    problem = repair.get("problem") if isinstance(repair, dict) else repair
-    return f"Your answer was not accepted: {problem}\n\nGive the whole answer again, with that put right."
 
 
 def files_note(names: list[str]) -> str:

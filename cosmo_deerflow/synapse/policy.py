@@ -2,22 +2,28 @@
 
 import asyncio
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from cosmonapse import Directed, Signal, SignalType
 from cosmonapse.glia import Decision, Direction, Glia, Mode, PolicyRefusal, current_caller_gate
 
-from cosmo_deerflow.errors import BadSetting, Forbidden, NotFound, quoted
-from cosmo_deerflow.model.events import ToolCall
+from cosmo_deerflow.concurrency import BackgroundTasks
+from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, NotFound, quoted
+from cosmo_deerflow.model.events import Event, RunStarted, ToolCall, ignore
+from cosmo_deerflow.model.requests import JobRef, Request, RequestContext, ResultRequest, StopRequest
+from cosmo_deerflow.model.results import Answer, Detached, Result
 from cosmo_deerflow.synapse.outputs import Json
+from cosmo_deerflow.usage import Usage
 
 MAX_ESCALATIONS, MAX_ESCALATION_BYTES = 1024, 64 << 20
 OVERTAKEN_S = 1  # how long a grant waits for its PERMISSION, which NATS may deliver after it
 _TOOL_SIGNALS = {SignalType.TOOL_CALL, SignalType.TOOL_RESULT}
 
 
-def is_enforcing(card: Glia | None) -> bool:
-    return bool(card and card.mode is Mode.ENFORCE and card.has_policies)
+def is_enforcing(card: Glia) -> bool:
+    return card.mode is Mode.ENFORCE and card.has_policies
 
 
 def refuse_tool_rules(card: Glia | None) -> None:
@@ -67,6 +73,57 @@ class ToolGuard:
         return None
 
 
+class ToolWatch:
+    """One request, whose job is stopped at the first tool call that the Axon's Glia card denies."""
+
+    def __init__(
+        self,
+        serve: Callable[[Request, RequestContext], Coroutine[object, object, Result]],
+        context: RequestContext,
+        guard: ToolGuard,
+        tasks: BackgroundTasks,
+    ) -> None:
+        self._serve = serve
+        self._tasks = tasks
+        self._context = context
+        self._guard = guard
+        self._handle: str | None = None
+        self._denial: BridgeError | None = None
+
+    async def handle(self, request: Request) -> Result:
+        if not self._guard.is_active:
+            return await self._serve(request, self._context)
+        try:
+            result = await self._serve(request, replace(self._context, emit=self._check))
+        except BridgeError as error:
+            raise self._denied(error.conversation, error.usage) or error from None
+        if isinstance(result, Answer) and (denial := self._denied(result.ids.conversation, result.total_usage)):
+            raise denial
+        if isinstance(result, Detached):
+            self._context = replace(self._context, emit=ignore, link=None)
+            self._tasks.spawn(self._watch(result.ids.handle))
+        return result
+
+    async def _watch(self, handle: str) -> None:
+        with suppress(BridgeError):  # how the job ends is for its caller to learn
+            await self.handle(ResultRequest(JobRef(handle)))
+
+    async def _check(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, RunStarted):
+                self._handle = event.handle
+            elif isinstance(event, ToolCall) and not self._denial and (denial := await self._guard.denial(event)):
+                self._denial = denial
+                stop = self._serve(StopRequest(JobRef(self._handle)), self._context)
+                self._tasks.spawn(stop)
+        await self._context.emit(events)
+
+    def _denied(self, conversation: str | None, usage: Usage | None) -> BridgeError | None:
+        if denial := self._denial:
+            denial.handle, denial.conversation, denial.usage = self._handle, conversation, usage
+        return denial
+
+
 def _denied(call: ToolCall, reason: str) -> Forbidden:
     return Forbidden(f"Refused by policy: the agent called {quoted(call.name)}: {reason}").then(
         "The run was stopped, but that call may have been made"
@@ -75,6 +132,8 @@ def _denied(call: ToolCall, reason: str) -> Forbidden:
 
 @dataclass(slots=True)
 class _Escalation:
+    """One PERMISSION that waits for its decision."""
+
     context: Json
     size: int
     decided_by: str | None = None  # the id of the first follow-up TASK

@@ -14,8 +14,9 @@ from cosmo_deerflow.model import events
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.requests import JobRef, ResultRequest, RunRequest, StopRequest
 from cosmo_deerflow.model.results import Answer
-from cosmo_deerflow.synadia.chunks import ChunkReader, ChunkWriter
+from cosmo_deerflow.synadia.chunks import ChunkWriter
 from cosmo_deerflow.synadia.commands import DeerFlowTranslator, read_command, write_envelope
+from cosmo_deerflow.synadia.reader import ChunkReader
 from cosmo_deerflow.synapse.driver import read_ending
 from cosmo_deerflow.synapse.inputs import read_request
 from cosmo_deerflow.synapse.outputs import write_result
