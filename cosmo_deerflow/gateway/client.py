@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from cosmo_deerflow.errors import BadInput, GatewayError, quoted
 from cosmo_deerflow.gateway import wire
-from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Arguments, Http, HttpStatusError, TransportError
+from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Arguments, Http, HttpStatusError, TransportError, close
 from cosmo_deerflow.gateway.names import stored_name
 from cosmo_deerflow.gateway.transport import NEW_CONNECTION, PAUSE
 from cosmo_deerflow.settings.gateway import GatewaySettings
@@ -75,7 +75,7 @@ class Stream:
             pause(when)
 
     async def aclose(self) -> None:
-        await self.response.aclose()
+        await close(self.response)
 
 
 class Gateway:
@@ -317,6 +317,6 @@ class Gateway:
                 data += part[max(offset - position, 0) : max(offset + length - position, 0)]
                 position += len(part)
         finally:
-            await response.aclose()
+            await close(response)
         size = int(response.headers["content-range"].rpartition("/")[2]) if ranged else position
         return Piece(bytes(data), size, response.headers.get("etag"))

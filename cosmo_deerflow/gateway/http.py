@@ -61,6 +61,11 @@ class _ErrorBody(BaseModel):
     detail: str | list[_FieldProblem] | _Coded
 
 
+async def close(response: httpx.Response) -> None:
+    await response.aclose()
+    response.stream = httpx.ByteStream(b"")  # httpx's refers back to it, which keeps both bodies until a collection
+
+
 def _detail(response: httpx.Response) -> str:
     with suppress(ValidationError):
         match _ErrorBody.model_validate_json(response.content).detail:
@@ -198,8 +203,8 @@ class Http:
         except httpx.RequestError as error:
             pool.reachable = False
             raise self._no_answer(error) from error
-        if response.is_closed:  # its stream refers back to it, which would keep the bodies until a collection
-            response.stream = httpx.ByteStream(b"")
+        if response.is_closed:
+            await close(response)
         pool.reachable = response.status_code not in PROXY_FAILURES
         if not pool.reachable:
             cause = f"HTTP {response.status_code} from it or its proxy"
