@@ -1,0 +1,27 @@
+"""The benchmark works. What it measures is not judged here."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.report import table
+from tests.harness.processes import ROOT
+
+
+def test_the_table_says_better_or_worse_by_more_than_one():
+    figures = {"rate": {"ours": [300], "peer": [25]}, "idle": {"ours": [60], "peer": [40]}}
+    assert [row.split("|")[-2].strip() for row in table(figures).splitlines()[2:]] == [
+        "12.0 times better",
+        "1.5 times worse",
+    ]
+
+
+@pytest.mark.slow
+def test_a_round_prints_its_figures_and_checks_every_answer():
+    pytest.importorskip("psutil")
+    flags = ["--rounds", "1", "--without-peer", "--only", "first", "--side", "ours", "--side", "floor"]
+    run = subprocess.run(
+        [sys.executable, "-m", "benchmarks", *flags], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert "| Time added to the first token, ms |" in run.stdout and "ours 30 of 30" in run.stdout
