@@ -356,9 +356,7 @@ class JobExecution(JobFollower):
         return files | note_seen(self.conversation, self.reader.seen)
 
     def _spend(self) -> BudgetExceeded | None:
-        lead, total = self.usage
-        if total.total_tokens >= self.job.total_usage.total_tokens:  # an earlier host may have seen more
-            self.job.usage, self.job.total_usage = lead, total
+        self.job.usage, self.job.total_usage = self.usage
         return self.scope.quotas.spend(self.job)
 
     def _report(self, run: Run, outcome: str, tokens: int | None) -> None:

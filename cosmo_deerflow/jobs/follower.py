@@ -76,14 +76,12 @@ class JobFollower(ABC):
     def usage(self) -> tuple[Usage, Usage]:
         """The whole job's tokens: the lead agent's, and all."""
         job, run, reader = self.record, self.run, self.reader
-        if job and not (run and job.counted != run.id):
-            return job.usage, job.total_usage
-        if not run:
-            return Usage(), Usage()
-        if not reader:
-            return run.record.lead_spent, run.spent
-        total = max(run.info.usage, reader.usage, key=lambda usage: usage.total_tokens)
-        return run.record.lead_spent + reader.lead_usage, run.record.spent + total
+        stored = (job.usage, job.total_usage) if job else (Usage(), Usage())
+        if run is None or (job and job.counted == run.id):
+            return stored
+        lead, total = (reader.lead_usage, reader.usage) if reader else (Usage(), Usage())
+        seen = [(run.record.lead_spent + lead, run.record.spent + used) for used in (total, run.info.usage)]
+        return max(*seen, stored, key=lambda pair: pair[1].total_tokens)  # an earlier host may have seen more
 
     async def follow(self, stream: Stream | None) -> Finished:
         """Reads `stream`, or joins `run`. Raises unless the job asks or has its whole answer."""
