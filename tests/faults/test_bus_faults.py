@@ -29,8 +29,8 @@ async def test_a_restart_mid_answer_is_an_error_that_leads_to_the_whole_answer(s
 
 
 @pytest.mark.slow
-async def test_a_restart_before_any_text_loses_nothing_on_either_side(standin, nats_server, embed_host):
-    await embed_host(standin, namespace="dev", nats_url=nats_server.url)
+async def test_a_restart_before_any_text_loses_nothing_on_either_side(standin, nats_server, start_host):
+    await start_host(standin, "--namespace", "dev")
     async with calling(nats_server.url) as caller, orchestrating(nats_server.url) as orchestrator:
         _, listening = caller.begin("@tokens 20 0.05", stream=False)
         waiting = asyncio.create_task(dispatch(orchestrator, prompt="@tokens 20 0.05"))
