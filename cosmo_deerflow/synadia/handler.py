@@ -35,7 +35,7 @@ MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_BYTES = 1024, 64 << 20
 MAX_ERRANDS = 256
 # A Neuron in this process has its own limits, which are the ones that callers should meet. Ours lie beyond
 # them, to leave room for those who only follow a job, and so that the side that cancels a run reports it.
-SPARE_PROMPTS, SPARE_S = 4096, 300
+SPARE_PROMPTS, SPARE_S, SPARE_DRAIN_S = 4096, 300, 0.2
 
 
 class OpenQuestions:
@@ -98,7 +98,7 @@ class PromptHandler:
 
     async def drain(self) -> None:
         self.slots.close()
-        await self.work.drain(self.settings.drain_s)
+        await self.work.drain(self.settings.drain_s + (SPARE_DRAIN_S if self.neuron.is_local else 0))
 
     async def stop(self) -> None:
         await self._streams.stop()

@@ -193,7 +193,7 @@ async def test_a_route_that_fails_between_slow_tokens_is_an_error(standin, embed
 
 
 async def test_every_detach_at_a_shutdown_gets_a_handle_or_starts_nothing(gateway, embed_host):
-    host = await embed_host(gateway, drain_s=0)
+    host = await embed_host(gateway, drain_s=25 if gateway.is_real else 0)
     async with host.caller() as caller:
         asking = [caller.begin(f"/detach @sleep {number}") for number in range(8)]
         await until(lambda: any(heard.statuses for heard, _ in asking))

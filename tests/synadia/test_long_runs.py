@@ -109,12 +109,13 @@ async def test_stop_says_so_if_the_run_had_finished(caller):
 
 async def test_a_busy_conversation_refuses_through_any_replica(gateway, embed_host):
     host, _ = await embed_host(gateway), await embed_host(gateway)
+    count = 600 if gateway.is_real else 80
     async with host.caller() as caller:
-        heard, listening = caller.begin("@tokens 60 0.03")
+        heard, listening = caller.begin(f"@tokens {count} 0.04")
         await until(lambda: heard.text)
         refused = await asyncio.gather(*(caller.ask(f"/continue {heard.conversation} hi") for _ in range(8)))
         assert {other.code for other in refused} == {409}
-        assert (await listening).answer == words(60)
+        assert (await listening).answer == words(count)
 
 
 async def test_handles_and_keys_work_only_on_their_own_subject(gateway, caller, embed_host):
