@@ -1,6 +1,7 @@
 """`cosmo-deerflow demo`: a NATS, a Gateway and a host of our own, for the tour to call."""
 
 import asyncio
+import logging
 import signal
 from contextlib import AsyncExitStack
 from typing import Any
@@ -82,6 +83,7 @@ def demo(**flags: Any) -> int:
 
     Uses DeerFlow if a flag, the environment or the config file gives its URL, and a scripted stand-in otherwise.
     """
+    logging.getLogger(Host.__module__).setLevel(logging.ERROR)  # its warnings are for an operator with many callers
     try:
         return 0 if asyncio.run(_run_until_signalled(settings_from(flags))) else 1
     except asyncio.CancelledError:

@@ -137,9 +137,18 @@ class Client:
         return job
 
     def prepare(
-        self, prompt: str, *, output: type[T] | None = None, detach: bool = False, **options: Unpack[PromptOptions]
+        self,
+        prompt: str,
+        *,
+        output: type[T] | None = None,
+        detach: bool = False,
+        withdraws: bool = False,
+        **options: Unpack[PromptOptions],
     ) -> Job[T]:
-        """A job whose prompt is checked now, and sent by its first `submit`, `result` or `events`."""
+        """A job whose prompt is checked now, and sent by its first `submit`, `result` or `events`.
+
+        Cancelling that call withdraws a prompt that has no handle yet, unless it has a key and not `withdraws`.
+        """
         _check_keywords(options, [*PromptOptions.__annotations__, "output"])
         adapter, schema = _adapter(output)
         if adapter and options.get("output_schema") is not None:
@@ -156,7 +165,7 @@ class Client:
             detach=detach,
         )
         return Job(
-            Follower(self._transport, key=request.key),
+            Follower(self._transport, key=request.key, withdraws=withdraws or request.key is None),
             Watcher(options.get("on_event"), options.get("on_question")),
             adapter,
             Prompt(checked(request), checked_uploads(options.get("files") or ())),

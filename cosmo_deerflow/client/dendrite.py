@@ -56,7 +56,7 @@ class DendriteTransport:
     async def aclose(self) -> None:
         await self._open.aclose()
 
-    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload] = ()) -> Result:
+    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload], withdraws: bool) -> Result:
         may_repeat = not isinstance(request, RunRequest) or bool(request.key or request.reply)
 
         async def next_item() -> Event | Ending | None:
@@ -77,7 +77,7 @@ class DendriteTransport:
             with _sending():
                 await task.send(write_request(request))
             try:
-                return await follow(request, next_item, task.stop, on_event)
+                return await follow(request, next_item, task.stop if withdraws else None, on_event)
             finally:
                 self._has_answered |= task.state is not TraceState.WORKING
 

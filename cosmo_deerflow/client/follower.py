@@ -30,9 +30,16 @@ OnProgress = Callable[[JobProgress], object]
 
 
 class Follower:
-    """Sends one job's requests, and keeps the names by which the job can be found again."""
+    """Sends one job's requests, and keeps the names by which the job can be found again.
 
-    def __init__(self, transport: Transport, handle: str | None = None, key: str | None = None) -> None:
+    With `withdraws`, cancelling `send` takes back a prompt that has no handle yet. That can stop a run that is
+    just starting, which would leave a key with a cancelled job for good.
+    """
+
+    def __init__(
+        self, transport: Transport, handle: str | None = None, key: str | None = None, *, withdraws: bool = False
+    ) -> None:
+        self._withdraws = withdraws
         self.transport = transport
         self.handle = handle
         self.key = key
@@ -79,7 +86,7 @@ class Follower:
         while True:
             began = time.monotonic()
             try:
-                result = await self.transport.call(request, on_event, files)
+                result = await self.transport.call(request, on_event, files, self._withdraws)
             except BridgeError as error:
                 self._exchange_names(error)
                 is_prompt = isinstance(request, RunRequest) and not request.reply

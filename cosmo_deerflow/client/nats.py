@@ -78,7 +78,7 @@ class NatsTransport:
             raise BadSetting(f"{agent.address} is not served by `cosmo-deerflow start`")
         return agent
 
-    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload] = ()) -> Result:
+    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload], withdraws: bool) -> Result:
         agent = await self.host()
         async with AsyncExitStack() as stack:
             if files and isinstance(request, RunRequest):
@@ -91,7 +91,7 @@ class NatsTransport:
                     raise agent.too_large("The files are").then(how)
             try:
                 stream = await stack.enter_async_context(agent.prompt(write_envelope(request)))
-                return await follow(request, stream.next, stream.withdraw, on_event)
+                return await follow(request, stream.next, stream.withdraw if withdraws else None, on_event)
             except CutOff:
                 self._is_cut_off = True
                 raise

@@ -31,11 +31,11 @@ class Transport(Protocol):
 
     async def aclose(self) -> None: ...
 
-    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload] = ()) -> Result:
+    async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload], withdraws: bool) -> Result:
         """Sends `request` once. A question is a result. Raises only BridgeError.
 
-        If it is cancelled before a prompt's run exists, it withdraws the prompt, and for up to WITHDRAW_S
-        still reports a RunStarted that crossed the withdrawal. A run that exists is left alone.
+        If it `withdraws` and is cancelled before a prompt's run exists, it withdraws the prompt, and for up to
+        WITHDRAW_S still reports a RunStarted that crossed the withdrawal. A run that exists is left alone.
         """
 
     async def wire_key(self, key: str) -> tuple[str, str | None]:
@@ -68,7 +68,7 @@ def checked(request: Q) -> Q:
 async def follow(
     request: Request,
     next_item: Callable[[], Awaitable[Event | Ending | None]],
-    withdraw: Callable[[], Awaitable[None]],
+    withdraw: Callable[[], Awaitable[None]] | None,
     on_event: OnEvent,
 ) -> Result:
     """Reads the reply to `request` as `Transport.call` promises."""
@@ -79,7 +79,7 @@ async def follow(
             if item:
                 on_event(item)
     except asyncio.CancelledError:
-        if may_start:
+        if may_start and withdraw:
             with suppress(BridgeError, TimeoutError):
                 async with asyncio.timeout(WITHDRAW_S):
                     await withdraw()

@@ -22,8 +22,9 @@ def run(handle="h1"):
 def summary(text, *artifacts, attached=()):
     ids = {"handle": "h1", "conversation": "c1", "thread_id": "t1", "run_id": "r1"}
     meta = ids | {"artifacts": artifacts}
+    counts = {"usage": {"total_tokens": 1}, "total_usage": {"total_tokens": 5}}  # the second counts subagents
     sha256 = hashlib.sha256(text.encode()).hexdigest()
-    return status("summary", sha256=sha256, answer=[[0, len(text)]], meta=meta, attached=attached)
+    return status("summary", sha256=sha256, answer=[[0, len(text)]], meta=meta, attached=attached, **counts)
 
 
 def attachment(name, data):

@@ -117,6 +117,7 @@ async def test_the_answer_arrives_although_its_host_is_killed(standin, start_hos
     assert len(standin.runs) == 1
 
 
+@pytest.mark.slow
 async def test_a_nats_that_stays_away_ends_the_wait_and_says_how_to_come_back(nats_server, standin, embed_host):
     await embed_host(standin, nats_url=nats_server.url)
     env = os.environ | {"COSMO_DEERFLOW_CALLER_GRACE_S": "0.1"}

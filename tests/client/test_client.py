@@ -143,6 +143,18 @@ async def test_cancelling_a_run_stops_its_job_unless_it_has_a_key(serve, standin
         assert running.cancelled() and await client.job(heard[0].handle).is_under_way() == (key is not None)
 
 
+async def test_a_keyed_job_survives_a_caller_that_is_cancelled_at_any_moment(serve, standin):
+    client = await serve(standin)
+    await client.run("warm up")
+    for key, delay_s in enumerate((0.001, 0.003, 0.006, 0.012, 0.025)):
+        starting = asyncio.create_task((client.start if key % 2 else client.run)("@tokens 2 0.05", key=str(key)))
+        await asyncio.sleep(delay_s)
+        starting.cancel()
+        await asyncio.wait([starting])
+        assert (await client.run("@tokens 2 0.05", key=str(key))).text == words(2)
+    assert len(standin.runs) == 6
+
+
 async def test_a_prompt_that_is_cancelled_while_it_waits_never_runs(serve, standin):
     client, heard = await serve(standin, max_runs=1), []
     blocker = await client.start("@tokens 600 0.1")

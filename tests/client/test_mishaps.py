@@ -30,7 +30,7 @@ async def test_a_hash_mismatch_fetches_the_result_again_and_saves_each_file_once
     async with scripted(url, script) as agent:
         ran = await piped("ask", *agent.flags, "hi", cwd=tmp_path, env=os.environ | {"COSMO_DEERFLOW_MODE": "pro"})
     assert (ran.code, ran.out, agent.actions) == (0, b"one two", ["run", "result"])
-    assert agent.inputs[0] == {"prompt": "hi", "stream": True}
+    assert agent.inputs[0] == {"prompt": "hi", "stream": True} and ", 5 tokens" in ran.err
     assert os.listdir(tmp_path) == ["a.txt"]
 
 

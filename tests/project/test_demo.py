@@ -13,6 +13,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from tests.client.conftest import on_gateways
 from tests.harness.processes import cli, free_port
 from tests.project.programs import printed
 
@@ -68,6 +69,8 @@ def test_with_no_url_the_demo_shows_every_step_on_the_stand_in_and_writes_no_fil
     assert (result.stderr, list(tmp_path.iterdir())) == ("", [])
 
 
+@on_gateways
+@pytest.mark.slow
 def test_a_url_in_the_environment_makes_the_demo_use_that_deerflow(gateway):
     shown = printed(cli("demo", env=gateway.env))
     assert shown.startswith(f"DeerFlow: {gateway.url}\n") and "stand-in" not in shown
@@ -75,6 +78,7 @@ def test_a_url_in_the_environment_makes_the_demo_use_that_deerflow(gateway):
 
 
 @pytest.mark.parametrize("source", ["flag", "file"])
+@pytest.mark.slow
 def test_a_deerflow_that_is_down_fails_before_any_step(source, tmp_path):
     address = f"127.0.0.1:{free_port()}"
     url, config = f"http://me:hunter2@{address}", tmp_path / "config.toml"
@@ -85,6 +89,7 @@ def test_a_deerflow_that_is_down_fails_before_any_step(source, tmp_path):
     assert address in line and "Start DeerFlow" in line and "hunter2" not in line
 
 
+@pytest.mark.slow
 async def test_a_step_that_fails_is_named_and_the_demo_exits_1(standin):
     async with rewording(standin, {b"@todos": b"@fail 401", b"@artifact": b"@fail 402"}) as url:
         result = await asyncio.to_thread(cli, "demo", "--deerflow-url", url)
@@ -93,6 +98,7 @@ async def test_a_step_that_fails_is_named_and_the_demo_exits_1(standin):
     assert result.stdout.endswith("4 steps: 2 failed, 2 ok\n")
 
 
+@pytest.mark.slow
 async def test_what_a_model_chooses_not_to_do_is_neither_ok_nor_a_failure(standin):
     standin.memory = True  # DeerFlow's default
     async with rewording(standin, {b"@todos": b"@ask", b"@options": b"", b"@artifact": b""}) as url:
@@ -102,6 +108,7 @@ async def test_what_a_model_chooses_not_to_do_is_neither_ok_nor_a_failure(standi
     assert shown.endswith("4 steps: 2 ok, 2 not shown\n")
 
 
+@pytest.mark.slow
 def test_a_person_answers_at_a_terminal_and_the_models_echo_cannot_drive_it():
     with at_the_question() as (demo, keyboard):
         os.write(keyboard, "Duck\x1b]0;title\x07\x9b2JDB\n".encode())
@@ -111,6 +118,7 @@ def test_a_person_answers_at_a_terminal_and_the_models_echo_cannot_drive_it():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_demo_leaves_no_server_behind(number):
     with at_the_question() as (demo, _):
         [server] = psutil.Process(demo.pid).children()

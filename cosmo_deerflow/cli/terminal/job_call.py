@@ -114,6 +114,7 @@ class JobCall(Call):
             token_budget=request.token_budget,
             output_schema=request.output_schema,
             detach=request.detach,
+            withdraws=True,
             on_event=self._show,
         )
         self._entry = self._history.find(key=request.key) if request.key else None

@@ -21,7 +21,7 @@ _PARSER = MarkdownIt("js-default").disable(["reference", "image"])
 
 
 class _WholeTable(TableElement):
-    """Rich would cut off what does not fit a cell, such as a source's address."""
+    """A table whose cells fold. Rich would cut off what does not fit a cell, such as a source's address."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for part in super().__rich_console__(console, options):
@@ -31,6 +31,8 @@ class _WholeTable(TableElement):
 
 
 class _Markdown(Markdown):
+    """Rich's Markdown, with our tables."""
+
     elements: ClassVar = Markdown.elements | {"table_open": _WholeTable}
 
 

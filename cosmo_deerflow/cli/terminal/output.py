@@ -39,7 +39,10 @@ def plain_console(file: IO[str]) -> Console:
 
 
 class View:
-    """On a terminal, stdout shows the run. Else it gets the answer alone, or the records, and stderr the rest."""
+    """What stdout and stderr get of the records.
+
+    On a terminal, stdout shows the run. Else it gets the answer alone, or the records, and stderr the rest.
+    """
 
     def __init__(self, *, as_json: bool = False, may_ask: bool = False, command: str | None = COMMAND) -> None:
         for stream in (sys.stdout, sys.stderr):

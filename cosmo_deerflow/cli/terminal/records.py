@@ -13,10 +13,14 @@ Count = Annotated[int, Field(ge=0)]
 
 
 class _Strict(BaseModel):
+    """A part of a record, in which no value is converted to fit."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
 class _Record(_Strict):
+    """What every record has."""
+
     seq: Count = 0  # numbers the records from 0, so that a reader can see a hole
     t: float = Field(default=0, ge=0, le=1e9)  # seconds since the start
 

@@ -37,6 +37,8 @@ def _interrupt(question: records.Question) -> Part:
 
 
 class _Export:
+    """The state of one run's export: its open message, its tool calls and its plan."""
+
     def __init__(self) -> None:
         self._open: str | None = None  # the assistant message that is being streamed
         self._number: int | None = None
