@@ -176,6 +176,7 @@ class TextRoute(Route):
                 whole = heard.answer
             except AssertionError:  # only the hash shows a stock caller that NATS lost a chunk
                 return ending.fail("PART_LOST")
+            ending.saw(summary.get("meta", {}).get("handle"))  # NATS may have lost the `run` status
             spans = summary.get("answer")
             ending.text = "".join(whole[start:end] for start, end in spans) if spans else whole
             ending.tokens = summary.get("total_usage", {}).get("total_tokens")

@@ -12,7 +12,7 @@ from random import Random
 
 import pytest
 
-from tests.chaos.rig import eventually, nats_cluster
+from tests.chaos.rig import nats_cluster
 from tests.chaos.scripts import ASK, order, work
 from tests.chaos.storm import Callers, Killer, Task
 from tests.harness.processes import NatsServer
@@ -69,6 +69,20 @@ def faults(task, threads, model_calls, tool_calls):
         yield "it failed, though its resumptions were not used up"
 
 
+async def queue_faults(fleet, threads):
+    """Hosts have 40 s to publish what a dead one did not, and to empty the queue."""
+    ends, until = {job.id: job.state for thread in threads for job in thread.jobs}, time.monotonic() + 40
+    while True:
+        published = {job: events[-1]["state"] for job, events in (await fleet.events()).items()}
+        found = [
+            f"{job} is {end}, and its last event {published.get(job)}" for job, end in ends.items() - published.items()
+        ]
+        found += [f"{message} is still in the queue" for message in await fleet.queued()]
+        if not found or time.monotonic() > until:
+            return found
+        await asyncio.sleep(2)
+
+
 async def test_every_job_ends_in_its_answer_or_a_named_error_and_none_starts_twice(
     deerflow, inspector, servers, tool, new_fleet, capsys
 ):
@@ -88,6 +102,7 @@ async def test_every_job_ends_in_its_answer_or_a_named_error_and_none_starts_twi
 
     queued_threads = await queued.at_rest()
     threads, found, calls = [*queued_threads, *await plain.at_rest()], [], 0
+    found += await queue_faults(queued, queued_threads)
     supervising.cancel()
     for task in tasks:
         own = [thread for thread in threads if any(task.order.mark in run.input for run in thread.runs)]
@@ -106,16 +121,3 @@ async def test_every_job_ends_in_its_answer_or_a_named_error_and_none_starts_twi
     assert not found, "\n\n".join(found)
     assert not [log for log in killer.exits if "serving the Neuron" in log]
     assert not callers.crashes, callers.crashes[0]
-
-    ends = {job.id: job.state for thread in queued_threads for job in thread.jobs}
-    published = {}
-
-    async def has_caught_up():
-        published.update({job: events[-1]["state"] for job, events in (await queued.events()).items()})
-        return ends.items() <= published.items() and not await queued.queued()
-
-    try:
-        await eventually(has_caught_up, 40)
-    finally:
-        assert published == ends
-        assert await queued.queued() == []
