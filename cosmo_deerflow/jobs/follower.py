@@ -119,6 +119,10 @@ class JobFollower(ABC):
     def check(self, event: Event) -> None:  # noqa: B027
         """Sees each event but text, and may end the job by raising."""
 
+    def release(self) -> None:
+        """The reader refers back to this, so without it the answer would stay in memory until a collection."""
+        self.reader = None
+
     def carried(self, outcome: Outcome) -> Outcome:
         """With the files of the answer that this one repairs."""
         earlier = self.run.record.files if self.run else ()

@@ -158,6 +158,8 @@ class JobService:
             except BridgeError as error:
                 await replies.explain(watch, error, context, stream)
                 raise
+            finally:
+                watch.release()
 
     async def _plain(self, request: PlainRequest, context: RequestContext) -> Notice:
         accounts = self.runtime.accounts

@@ -117,6 +117,8 @@ class Submission:
             if execution.run and not self._reply.done():
                 await replies.explain(execution, error, context, stream)
             raise
+        finally:
+            execution.release()
 
     async def _started(self) -> None:
         assert self.execution
