@@ -25,13 +25,13 @@ class Launch:
         self.run_id: str | None = None
         self._gateway = gateway
         self._is_ours = is_ours
-        self._may_exist = False
+        self.may_exist = False
 
     async def start(self, body: Mapping[str, object]) -> Stream | None:
         """Sets `run_id`. Returns the run's stream, unless that was lost and must be joined."""
         delays_s = list(RETRY_DELAYS_S)
         while True:
-            earlier_may_exist, self._may_exist = self._may_exist, True
+            earlier_may_exist, self.may_exist = self.may_exist, True
             try:
                 stream = await self._gateway.start_run(self.thread_id, body)
                 self.run_id = stream.run_id
@@ -40,14 +40,14 @@ class Launch:
                 await stream.aclose()
                 raise TransportError("DeerFlow's proxy dropped the Content-Location header", sent=True, timed_out=True)
             except TransportError as error:
-                self._may_exist = earlier_may_exist or error.sent
+                self.may_exist = earlier_may_exist or error.sent
                 if error.sent and await self._look(LOOK_S):
                     return None
                 if error.timed_out or not delays_s:  # after a timeout the request may still be on its way
                     raise
             except HttpStatusError as error:
-                self._may_exist = earlier_may_exist or error.status >= 500
-                if self._may_exist and await self._look(0):
+                self.may_exist = earlier_may_exist or error.status >= 500
+                if self.may_exist and await self._look(0):
                     if error.status == 409:
                         return None
                     await self.cancel()  # 2.0 leaves a run that never starts, and blocks the thread
@@ -57,7 +57,7 @@ class Launch:
     async def cancel(self) -> None:
         """Cancels whatever `start` began, even if it was interrupted before it learnt the run's id."""
         try:
-            if self.run_id is None and self._may_exist:
+            if self.run_id is None and self.may_exist:
                 await self._look(LOOK_S)
         except Unreachable as error:
             raise StopFailed(f"The run could not be stopped, and may go on: {error}") from error

@@ -16,7 +16,6 @@ from cosmo_deerflow.errors import (
     StopFailed,
     TimedOut,
     TooLarge,
-    Unreachable,
 )
 from cosmo_deerflow.gateway.client import Stream
 from cosmo_deerflow.gateway.launch import Launch, cancel_run
@@ -78,6 +77,11 @@ class JobExecution(JobFollower):
         self._writing = asyncio.Lock()
         self._calls: set[str] = set()  # tool calls that have no result yet
         self._overspent_at: Usage | None = None
+
+    @property
+    def may_have_run(self) -> bool:
+        """Also if the request that starts its run was sent, and got no answer."""
+        return self.run is not None or (self._launch is not None and self._launch[0].may_exist)
 
     def leave(self) -> None:
         """Nobody waits for the job any more, and it goes on."""
@@ -332,7 +336,7 @@ class JobExecution(JobFollower):
         if self.job.state == "queued":
             if not isinstance(error, WAY_BROKE):
                 await self.scope.states.change(self.conversation, self.job, error)
-        elif not isinstance(error, Unreachable | ShuttingDown | StopFailed):  # after these a run may yet appear
+        elif not (self.may_have_run and isinstance(error, WAY_BROKE)):  # else the sweeper sees if a run appears
             await self.scope.states.undo(self.conversation, self.job)
 
     async def _close(self, outcome: str, error: BridgeError | None, also: Metadata) -> None:

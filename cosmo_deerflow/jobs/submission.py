@@ -10,6 +10,7 @@ from cosmo_deerflow.errors import BridgeError, Busy, KeyConflict, ShuttingDown, 
 from cosmo_deerflow.gateway.names import needs_conversion
 from cosmo_deerflow.jobs import lookup, replies
 from cosmo_deerflow.jobs.execution import JobExecution
+from cosmo_deerflow.jobs.follower import WAY_BROKE
 from cosmo_deerflow.jobs.lookup import FoundJob, KeyThread
 from cosmo_deerflow.jobs.queue import JobQueue
 from cosmo_deerflow.jobs.scope import Scope
@@ -114,7 +115,7 @@ class Submission:
                     scope.session.lock.keep(str(answer.ids.run_id), context.trace_id)
                 self._give(answer)
         except BridgeError as error:
-            if execution.run and not self._reply.done():
+            if not self._reply.done() and (execution.run or (execution.may_have_run and isinstance(error, WAY_BROKE))):
                 await replies.explain(execution, error, context, stream)
             raise
         finally:

@@ -4,7 +4,7 @@ import pytest
 
 from cosmo_deerflow.errors import Unreachable
 from tests.harness.callers import until
-from tests.harness.proxy import Fault, Proxy
+from tests.harness.proxy import START, Fault, Proxy
 from tests.jobs.conftest import note, play
 
 
@@ -123,3 +123,16 @@ async def test_a_claim_that_expired_is_lost_only_if_someone_went_past_it(standin
         with pytest.raises(Unreachable):
             await claim.confirm()
         await theirs.confirm()
+
+
+async def test_a_start_that_gets_no_answer_before_the_shutdown_gives_a_handle(standin, replica, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.concurrency.FAREWELL_S", 0.1)
+    async with Proxy(standin.url) as proxy:
+        proxy.on(START, Fault(stall=True))
+        old = await replica(standin, deerflow_url=proxy.url)
+        sending = asyncio.create_task(old("@tokens 2", action="detach"))
+        await until(lambda: standin.runs)
+        await old.neuron.aclose()
+        error = await sending
+    assert error["code"] == "SHUTTING_DOWN"
+    assert (await (await replica(standin)).ok(action="result", handle=error["handle"]))["response"] == "w0 w1 "
