@@ -5,13 +5,11 @@ from pathlib import Path
 import pytest
 
 from cosmo_deerflow.testing import StandInGateway
-from tests.chaos.gateways import REAL_URL, Inspector, RealGateway, StandIn
+from tests.chaos.gateways import REAL, Inspector, RealGateway, StandIn
 from tests.chaos.rig import Fleet
 from tests.chaos.scripts import CountedTool
 from tests.harness.gateways import LOGIN, TOKEN
 from tests.harness.processes import NatsServer
-
-NO_REAL = pytest.mark.skipif(not REAL_URL, reason="TEST_CHAOS_URL is not set")
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +19,7 @@ def real_gateway():
     gateway.close()
 
 
-@pytest.fixture(params=["v2.0", "v2.1", pytest.param("real", marks=NO_REAL)])
+@pytest.fixture(params=["v2.0", "v2.1", REAL])
 async def deerflow(request, real_gateway):
     """A Gateway that the test may kill."""
     if request.param == "real":

@@ -13,12 +13,16 @@ from dataclasses import dataclass
 from functools import partial
 
 import httpx
+import pytest
 
 from cosmo_deerflow.runs import records
 from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_TOKEN, TOKEN, GatewayAt
 from tests.harness.processes import Child
 
 REAL_URL = os.environ.get("TEST_CHAOS_URL")
+REAL = pytest.param("real", marks=pytest.mark.skipif(not REAL_URL, reason="TEST_CHAOS_URL is not set"))
+ONE_STAND_IN = pytest.mark.parametrize("deerflow", ["v2.1", REAL], indirect=True)
+"""For long tests in which DeerFlow's version plays no part."""
 PAGE = 500
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from tests.chaos.gateways import ONE_STAND_IN
 from tests.chaos.rig import eventually
 from tests.chaos.routes import ASKED, ROUTES, send_each
 from tests.chaos.scripts import ASK, order
 from tests.harness.proxy import Fault, Proxy
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, ONE_STAND_IN, pytest.mark.timeout(600)]
 WRITE = rb"(POST|PATCH|DELETE) /api/threads(?!/search)\S*"
 
 

@@ -6,12 +6,13 @@ import secrets
 
 import pytest
 
+from tests.chaos.gateways import ONE_STAND_IN
 from tests.chaos.rig import START_S, eventually
 from tests.chaos.routes import ROUTES, AskRoute, Ending
 from tests.chaos.scripts import order
 from tests.harness.processes import Command
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, ONE_STAND_IN, pytest.mark.timeout(600)]
 
 
 @pytest.mark.parametrize(("token", "store"), [(False, "kept"), (True, "lost")])

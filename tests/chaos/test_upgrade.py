@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.chaos.gateways import ONE_STAND_IN
 from tests.chaos.routes import AskRoute
 from tests.chaos.scripts import ASK, order
 from tests.harness.callers import attached, output_of
@@ -12,6 +13,7 @@ from tests.harness.callers import attached, output_of
 RELEASED = {"PYTHONPATH": os.environ.get("TEST_RELEASED_PATH", ""), "PYTHONSAFEPATH": "1"}
 pytestmark = [
     pytest.mark.slow,
+    ONE_STAND_IN,
     pytest.mark.timeout(600),
     pytest.mark.skipif(not RELEASED["PYTHONPATH"], reason="TEST_RELEASED_PATH is not set"),
 ]
