@@ -190,6 +190,7 @@ class Shutdown(IntEnum):
     BEGUN = 1
     GRACE_OVER = 2
     FAREWELL_OVER = 3
+    NEVER = 4  # for work that a shutdown waits for, and whose parts it interrupts
 
 
 class Ticket:

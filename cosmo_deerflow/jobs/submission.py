@@ -5,7 +5,7 @@ import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
-from cosmo_deerflow.concurrency import Shutdown, draining
+from cosmo_deerflow.concurrency import Shutdown, Ticket, draining
 from cosmo_deerflow.errors import BridgeError, Busy, KeyConflict, ShuttingDown, StopFailed
 from cosmo_deerflow.gateway.names import needs_conversion
 from cosmo_deerflow.jobs import lookup, replies
@@ -79,8 +79,8 @@ class Submission:
 
     async def _work(self) -> None:
         try:
-            async with self._runtime.in_flight.limited(None, Shutdown.FAREWELL_OVER), self._running, self._starting:
-                await self._serve()
+            async with self._runtime.in_flight.limited(None, Shutdown.NEVER) as ticket, self._running, self._starting:
+                await self._serve(ticket)
         except Exception as error:
             if not self._reply.done():
                 self._reply.set_exception(error)
@@ -91,7 +91,7 @@ class Submission:
         if not self._reply.done():
             self._reply.set_result(reply)
 
-    async def _serve(self) -> None:
+    async def _serve(self, ticket: Ticket) -> None:
         request, context, scope = self._request, self._context, self._scope
         try:
             async with self._runtime.in_flight.limited(scope.settings.run_timeout_s):
@@ -109,6 +109,7 @@ class Submission:
         try:
             finished = await execution.start(turn, self._began, self._claim, self._started)
             if not self._reply.done():
+                ticket.lasts_until(Shutdown.FAREWELL_OVER)
                 # Still in turn, so that a session's next run cannot overwrite the files first.
                 answer = await replies.answer(execution, finished, context, stream, again=False)
                 if scope.session and answer.question:
