@@ -15,6 +15,8 @@ UV_HOME := $(CURDIR)/.venv-uv
 export PATH := $(PATH):/usr/sbin:$(UV_HOME)/bin
 # Trust the same certificates as apt and pip, which matters behind a proxy.
 export UV_SYSTEM_CERTS ?= 1
+# Many container images set this, and then each process that a test starts compiles what has changed again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint bench lock uv nats-server
 
