@@ -13,7 +13,7 @@ from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
 from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_TOKEN, REAL_URLS, TOKEN, GatewayAt
 from tests.harness.hosts import EmbeddedHost
-from tests.harness.processes import Command, NatsServer, StandInProcess
+from tests.harness.processes import Command, ForkedCommand, NatsServer, StandInProcess
 from tests.harness.signing import SigningNats, recent_nats_server
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -97,7 +97,7 @@ def served(gateway, shared_nats):
     """One host with default settings, on both sides, for the tests that do it no harm."""
     name = f"t{secrets.token_hex(4)}"
     flags = ["--nats-url", shared_nats.url, "--owner", name, "--namespace", name]
-    with Command("start", *flags, env=gateway.env) as host:
+    with ForkedCommand("start", *flags, env=gateway.env) as host:
         host.wait_for("serving the Neuron")
         yield Served(host, name, shared_nats.url)
         assert "Traceback" not in host.log
@@ -116,12 +116,13 @@ async def orchestrator(served):
 
 
 @pytest.fixture
-def run_command():
+def run_command(request):
     """Starts serving commands, waits until each is ready, and kills them afterwards."""
+    kind = Command if request.node.get_closest_marker("slow") else ForkedCommand
     with ExitStack() as stack:
 
         async def run(*args, env=None):
-            return await asyncio.to_thread(stack.enter_context(Command(*args, env=env)).ready)
+            return await asyncio.to_thread(stack.enter_context(kind(*args, env=env)).ready)
 
         yield run
 

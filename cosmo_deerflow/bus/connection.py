@@ -118,6 +118,7 @@ class NatsConnection:
         if not self._connected:
             return
         self._connected = False
+        self.nc.options.update(max_reconnect_attempts=1)  # nats-py's reconnection can miss that it is cancelled
         with suppress(OSError, nats_errors.Error):
             if self.nc.is_connected:
                 await confirm(self.nc)

@@ -138,7 +138,7 @@ class Host:
         if self.runtime.accounts.uses_token:
             log.info("deerflow_token is proven: each caller is a DeerFlow user of their own")
         elif self._settings.shared_memory:
-            log.warning("DeerFlow's long-term memory is shared: if it is on, what one caller says can reach the others")
+            log.info("DeerFlow's long-term memory is shared: if it is on, what one caller says can reach the others")
 
     async def _synadia_side(self) -> list[Dendrite]:
         """The adapter reaches its Axon over a private Synapse, so no caller's text is broadcast."""

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryFile
 
-from tests.client.forked import Forked
 from tests.harness.callers import until
+from tests.harness.forked import Forked
 
 # All that we send a terminal ourselves: styles, erasing a line, cursor up, hiding and showing the cursor.
 OWN_SEQUENCES = re.compile(r"\x1b\[(?:[\d;]*m|2K|1A|\?25[lh])")

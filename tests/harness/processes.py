@@ -16,6 +16,7 @@ from click.testing import CliRunner
 
 from cosmo_deerflow.cli.main import main
 from cosmo_deerflow.host.local_nats import nats_server_path
+from tests.harness.forked import ForkedPopen
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -53,14 +54,11 @@ class Child:
 
     def __init__(self, *command, env=None, cwd=None):
         self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*map(str, command)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-        )
+        self.process = self._start([*map(str, command)], os.environ | (env or {}), cwd)
+
+    def _start(self, command, env, cwd):
+        output = self._output
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd)
 
     @property
     def log(self):
@@ -100,6 +98,15 @@ class Command(Child):
     def ready(self):
         self.wait_for("serving|standing by")
         return self
+
+
+class ForkedCommand(Command):
+    """The same, forked from a process that has done its imports. Its memory says nothing of a real host's."""
+
+    def _start(self, command, env, cwd):
+        with open(os.devnull) as nothing:
+            streams = [nothing.fileno(), self._output.fileno(), self._output.fileno()]
+            return ForkedPopen(command[3:], streams, cwd, env)
 
 
 class StandInProcess(Child):
