@@ -10,7 +10,8 @@ from tests.chaos.gateways import ONE_STAND_IN
 from tests.chaos.rig import eventually
 from tests.chaos.routes import ASKED, ROUTES, send_each
 from tests.chaos.scripts import ASK, order
-from tests.harness.proxy import Fault, Proxy
+from tests.harness.callers import until
+from tests.harness.proxy import START, Fault, Proxy
 
 pytestmark = [pytest.mark.slow, ONE_STAND_IN, pytest.mark.timeout(600)]
 WRITE = rb"(POST|PATCH|DELETE) /api/threads(?!/search)\S*"
@@ -115,3 +116,30 @@ async def _cancel_directly(fleet, inspector, handle):
         for run in thread.runs:
             if run.id in handle:
                 await inspector.cancel(thread.id, run.id)
+
+
+async def test_a_sigterm_during_a_slow_start_does_not_cancel_the_job(new_fleet, deerflow):
+    fleet, orders = new_fleet("--drain-s", 0), [order(sleep=20, detach=detach) for detach in (False, True)]
+    async with Proxy(deerflow.at.url) as proxy:
+        host = await fleet.start(env={"DEERFLOW_URL": proxy.url})
+        proxy.on(START, Fault(stall=True), times=2)
+        async with fleet.routes() as ways:
+            sent = send_each(ways, orders, ["text"] * 2)
+            await until(lambda: proxy.faults == 2, 60)
+            host.terminate()
+            assert [ending.code for ending in await sent] == ["SHUTTING_DOWN"] * 2
+            await asyncio.to_thread(host.process.wait, 60)
+            await fleet.start()
+            endings = await send_each(ways, orders, ["text"] * 2)
+    assert [ending.outcome for ending in endings] == [made.answer for made in orders]
+    assert [thread.steps for thread in await fleet.stored(*orders)] == [["prompt"]] * 2
+
+
+async def test_each_of_several_tasks_that_wait_for_one_job_can_answer_its_question(new_fleet):
+    """They are all sent the question at once, and each must be stored with the thread."""
+    fleet, made = new_fleet(queue=True), order(ASK | {"sleep": 4})
+    await asyncio.gather(fleet.start(), fleet.start())
+    async with fleet.routes() as ways:
+        endings = await send_each(ways, [made] * 6, ["task"] * 6)
+    assert {ending.outcome for ending in endings} - {"ALREADY_ANSWERED"} == {made.answer}, endings
+    assert [thread.steps for thread in await fleet.stored(made)] == [["prompt", "answer"]]
