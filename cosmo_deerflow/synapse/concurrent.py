@@ -41,7 +41,8 @@ class _QueueGroup:
 class ConcurrentSynapse(Synapse):
     """A Dendrite's Synapse, wrapped so that TASKs run at once and replicas share them.
 
-    `can_work` is False for a Neuron id whose host says, in its REGISTERs, that it would fail its TASKs.
+    `can_work` has the id of each StreamingAxon, and is False for one that would fail its TASKs. Their REGISTERs
+    say that, and that they send keepalives.
     """
 
     def __init__(self, dendrite: Dendrite) -> None:
@@ -83,8 +84,10 @@ class ConcurrentSynapse(Synapse):
             await asyncio.wait(tasks)
             if signal.trace_id not in self._stopping:
                 return  # the run goes on, and an ERROR has said so
-        elif signal.type is SignalType.REGISTER and not self.can_work.get(self._target(signal), True):
-            signal.meta["can_work"] = False
+        elif signal.type is SignalType.REGISTER and (neuron_id := self._target(signal)) in self.can_work:
+            signal.meta["keepalives"] = True
+            if not self.can_work[neuron_id]:
+                signal.meta["can_work"] = False
         await self.inner.publish(subject, signal)
 
     async def subscribe(self, subject: str, handler: Handler, *, queue_group: str | None = None) -> Subscription:

@@ -31,6 +31,7 @@ class LivenessProbe:
         self._neuron_id = neuron_id
         self._others: OrderedDict[str, None] = OrderedDict()
         self._present = False
+        self._hosts_send_keepalives: set[bool] = set()  # what its REGISTERs have said
         self._probed_at = 0.0
         self._silent_probes = 0  # in a row
         self._steady_probes = 0  # in a row
@@ -49,6 +50,7 @@ class LivenessProbe:
                 self._gone_until = time.monotonic()
             elif signal.type is SignalType.REGISTER:
                 self._owed = max(self._owed - 1, 0)
+                self._hosts_send_keepalives.add(signal.meta.get("keepalives") is True)
         elif sender and signal.type is SignalType.REGISTER:
             self._others[sender] = None
             if len(self._others) > LISTED:
@@ -67,6 +69,8 @@ class LivenessProbe:
                 raise Unreachable("The host that was running this prompt has died")
         elif heard_at < self._gone_until < now - ABSENT_S:
             raise Unreachable(f"The Neuron {quoted(self._neuron_id)} died or was cut off while it had this prompt")
+        elif self._hosts_send_keepalives == {True} and now - heard_at > 3 * KEEPALIVE_S:
+            raise Unreachable(f"The Neuron {quoted(self._neuron_id)} is silent: its TASK was lost, or its host died")
         if now - self._probed_at >= PROBE_EVERY_S * 0.9:
             await self.probe()
 

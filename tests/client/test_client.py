@@ -269,6 +269,32 @@ async def test_a_task_that_is_lost_is_sent_again_if_it_has_a_key(standin, monkey
     assert len(standin.runs) == 1
 
 
+async def test_a_first_task_that_is_lost_is_an_error_though_a_replica_answers_probes(standin, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.synapse.liveness.KEEPALIVE_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.synapse.liveness.PROBE_EVERY_S", 0.15)
+
+    class LosesTasks(MemorySynapse):
+        async def publish(self, subject, signal):
+            if not subject.endswith(".TASK"):
+                await super().publish(subject, signal)
+
+    dendrite = Dendrite(synapse=LosesTasks())
+    dendrite.attach_axon(DeerFlowAxon(neuron_id="deerflow", deerflow_url=standin.url))
+    async with dendrite, asyncio.timeout(10):
+        error = await failure(Client.on(dendrite).run("hi"))
+    assert (error.code, error.recoverable) == ("UNREACHABLE", True) and "TASK was lost" in error.message
+    assert not standin.runs
+
+
+async def test_a_stock_axon_may_work_in_silence_for_longer_than_ours(standin, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.synapse.liveness.KEEPALIVE_S", 0.02)
+    monkeypatch.setattr("cosmo_deerflow.synapse.liveness.PROBE_EVERY_S", 0.15)
+    dendrite = Dendrite(synapse=MemorySynapse())
+    dendrite.attach_axon(Axon(neuron_id="deerflow", neuron_fn=DeerFlowNeuron(deerflow_url=standin.url)))
+    async with dendrite:
+        assert (await Client.on(dendrite).run("@tokens 2 0.25")).text == words(2)
+
+
 async def test_a_wrong_address_is_unreachable_at_once_and_names_what_is_there(
     serve, connect, standin, wire, monkeypatch
 ):
