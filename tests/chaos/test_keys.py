@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from tests.chaos.gateways import ONE_STAND_IN
-from tests.chaos.rig import eventually
 from tests.chaos.routes import ASKED, ROUTES, send_each
 from tests.chaos.scripts import ASK, order
 from tests.harness.callers import until
@@ -50,72 +49,62 @@ async def test_a_job_sent_again_after_its_host_died_gets_its_open_question_and_d
 
 
 class Tripwire:
-    """Holds up the n-th write that each order's start makes. Orders are sent one after another."""
+    """Lets `passing` writes through, and holds up the answer to the next."""
 
-    def __init__(self):
+    def __init__(self, passing):
         self.seen = []
         self.tripped = asyncio.Event()
-        self._left = self._fault = None
-
-    def arm(self, writes, fault):
-        self._left, self._fault = writes, fault
-        self.seen.clear()
-        self.tripped.clear()
+        self._passing = passing
 
     def __call__(self, request):
-        if self._left is not None and (found := re.match(WRITE, request)):
-            self.seen.append(re.sub(r"-[0-9a-f]{32}", "", found[0].decode()))
-            if len(self.seen) > self._left:
-                self._left = None
-                self.tripped.set()
-                return self._fault
-        return None
+        if self.tripped.is_set() or not (found := re.match(WRITE, request)):
+            return None
+        self.seen.append(found[0].decode())
+        if len(self.seen) <= self._passing:
+            return None
+        self.tripped.set()
+        return Fault(stall=True)
+
+    @property
+    def is_last(self):
+        """A start gives up its claim last, after it has started the run or stored the prompt."""
+        return self.seen[-1].startswith("DELETE") and any(it.endswith(("/stream", "/uploads")) for it in self.seen)
 
 
 @pytest.mark.parametrize("how", ["attached", "detached", "queued"])
 async def test_a_host_killed_at_each_write_of_a_keyed_start_leaves_one_run(new_fleet, deerflow, inspector, how):
-    """Each write takes effect, and its host never learns so. A start that is cut before a write is the same
-    as one that is cut after the write before."""
-    fleet, wire, orders = new_fleet("--max-runs", 1 if how == "queued" else 50, queue=how == "queued"), Tripwire(), []
-    async with Proxy(deerflow.at.url) as proxy:
-        proxy.choose = wire
-        for writes in range(20):
-            host = await fleet.start(env={"DEERFLOW_URL": proxy.url})
+    """Each write takes effect, and its host never learns so. To be cut before a write is the same as to be cut
+    after the one before. Each moment has a fleet of its own, so that no adoption's writes are counted."""
+
+    async def kill_at(wire, fleet, made):
+        async with Proxy(deerflow.at.url) as proxy:
+            host = await fleet.start("--max-runs", 1, env={"DEERFLOW_URL": proxy.url})
             async with fleet.routes() as ways:
-                await ways["text"].send(order(key=None))  # the host has logged in
                 if how == "queued":
-                    blocker = await ways["text"].detach(order(sleep=300, key=None))
-                orders.append(made := order(sleep=1, detach=how != "attached"))
-                wire.arm(writes, Fault(stall=True))
+                    await ways["text"].detach(order(sleep=15, key=None))
+                proxy.choose = wire
                 sending = asyncio.create_task(ways["text"].send(made))
                 await asyncio.wait_for(wire.tripped.wait(), 60)
                 await asyncio.sleep(0.3)  # for the request's body to pass
                 host.kill()
                 sending.cancel()
-            if how == "queued":
-                await _cancel_directly(fleet, inspector, blocker)
-            if wire.seen[-1].startswith("DELETE"):  # it gives up its claim last
+
+    async def send_again(fleet, made):
+        await fleet.start()
+        async with fleet.routes() as ways:
+            assert (await ways["text"].insist(made, 90)).outcome == made.answer
+        await fleet.at_rest()
+        assert [thread.steps for thread in await fleet.stored(made)] == [["prompt"]]
+        assert await inspector.model_calls(made.mark) == 1
+
+    async with asyncio.TaskGroup() as checks:
+        for passing in range(20):
+            fleet, made = new_fleet(queue=how == "queued"), order(sleep=1, detach=how != "attached")
+            await kill_at(wire := Tripwire(passing), fleet, made)
+            checks.create_task(send_again(fleet, made))
+            if wire.is_last:
                 break
-    assert len(orders) >= 4, wire.seen
-    await fleet.start("--max-runs", 50)
-    async with fleet.routes() as ways:
-        endings = await asyncio.gather(*(ways["text"].insist(made, 60) for made in orders))
-    assert [ending.outcome for ending in endings] == [made.answer for made in orders]
-    assert [thread.steps for thread in await fleet.stored(*orders)] == [["prompt"]] * len(orders)
-    assert [await inspector.model_calls(made.mark) for made in orders] == [1] * len(orders)
-    if how == "queued":
-
-        async def is_empty():
-            return not await fleet.queued()
-
-        await eventually(is_empty)
-
-
-async def _cancel_directly(fleet, inspector, handle):
-    for thread in await fleet.threads():
-        for run in thread.runs:
-            if run.id in handle:
-                await inspector.cancel(thread.id, run.id)
+    assert wire.is_last and passing >= 3, wire.seen
 
 
 async def test_a_sigterm_during_a_slow_start_does_not_cancel_the_job(new_fleet, deerflow):
