@@ -158,3 +158,12 @@ async def test_start_names_the_in_memory_back_end_and_a_missing_assistant(standi
 async def test_an_unreachable_synapse_is_named(standin, embed_host):
     with pytest.raises(Unreachable, match=r"The Synapse at cosmo://127\.0\.0\.1:\d+ is unreachable"):
         await embed_host(standin, synapse=f"cosmo://127.0.0.1:{free_port()}")
+
+
+async def test_a_host_ends_although_nats_is_away(standin, embed_host, nats_server):
+    host = await embed_host(standin, nats_url=nats_server.url, namespace="away")
+    nats_server.stop()
+    await host.wait_for("lost NATS")
+    await host.stop()
+    await until(lambda: not any("_attempt_reconnect" in repr(task) for task in asyncio.all_tasks()), 10)
+    await asyncio.to_thread(nats_server.start)

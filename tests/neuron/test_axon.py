@@ -195,6 +195,7 @@ async def test_an_answer_too_large_for_the_dev_synapse_streams_and_is_read_in_pi
     assert answer == words(20000)
 
 
+@pytest.mark.slow
 async def test_a_50_mib_report_comes_exact_through_the_dev_synapse(host, dev_synapse, standin):
     orchestrator = await host(dev_synapse, DeerFlowAxon(deerflow_url=standin.url))
     meta = output_of(await dispatch(orchestrator, prompt="@artifact 64"))["meta"]

@@ -5,7 +5,7 @@ import asyncio
 import httpx
 
 from tests.harness.callers import until, words
-from tests.harness.processes import free_port
+from tests.harness.processes import cli, free_port
 from tests.team.asking import detach, eventually
 
 LONG = "@tokens 600 0.1"
@@ -106,3 +106,18 @@ async def test_an_operator_sees_all_jobs_without_their_text_and_stops_any(team):
     async with httpx.AsyncClient() as http:
         figures = (await http.get(f"http://127.0.0.1:{port}/metrics")).text
     assert 'cosmo_deerflow_caller_runs_total{caller="bob",outcome="answer"} 1.0' in figures
+
+
+async def test_the_jobs_command_shows_a_caller_their_jobs_and_an_operator_everyones(team):
+    await team.host(callers=team.listed(carol={"operator": True}))
+    for name in ("alice", "bob"):
+        assert (await (await team.caller(name)).ask(f"words of {name}")).answer
+
+    async def jobs(name):
+        shown = await asyncio.to_thread(cli, "jobs", "--json", "--nats-context", team.nats.users[name].context)
+        assert shown.returncode == 0, shown.stderr
+        return shown.stdout
+
+    hers, all_jobs = await asyncio.gather(jobs("alice"), jobs("carol"))
+    assert "h1_" in hers and "bob" not in hers
+    assert '"alice"' in all_jobs and '"bob"' in all_jobs and "h1_" not in all_jobs and "words" not in all_jobs
