@@ -25,6 +25,7 @@ from cosmo_deerflow.jobs.follower import WAY_BROKE, Finished, JobFollower
 from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.jobs.turns import Turn
 from cosmo_deerflow.model.events import Emit, Event, ToolCall, ToolResult, UsageUpdate, ignore
+from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.model.results import JobState
 from cosmo_deerflow.runs import history, records
 from cosmo_deerflow.runs import run as runs
@@ -140,6 +141,8 @@ class JobExecution(JobFollower):
             await self.scope.states.save(self.conversation, self.job)
             self.scope.states.announce(self.conversation, self.job)
             await on_adopted()
+            with suppress(BudgetExceeded):  # `_spend` judges by what this reads
+                await self.scope.quotas.check_tokens(Caller(self.job.sender, self.job.anonymous))
             if run.info.active and self.conversation.metadata.get(records.STOPPED) == run.id:
                 await cancel_run(self.conversation.gateway, self.conversation.thread_id, run.id)
             elif run.info.active and (error := self._spend()):
@@ -292,8 +295,12 @@ class JobExecution(JobFollower):
     async def _finish(self, finished: Finished) -> None:
         assert self.run
         question = finished.outcome.question
+        if question and self._adoption:  # while it had no host, a later prompt may have answered it
+            later = [job for job in records.jobs(self.conversation.metadata) if job.created > self.job.created]
+            if later and self.conversation.metadata.get(records.LATEST) != self.job.id:
+                self.job.successor = min(later, key=lambda job: job.created).id
         if question:
-            await self._close("question", None, note_question(self.run, question))
+            await self._close("question", None, {} if self.job.successor else note_question(self.run, question))
         else:
             with suppress(BridgeError):  # the answer in hand is whole all the same, and a sweeper closes the job
                 await self._close("answer", None, {})
@@ -346,7 +353,7 @@ class JobExecution(JobFollower):
         job.run_id = job.counted = run.id
         try:
             async with self._writing:
-                state: JobState = "input_required" if outcome == "question" else "completed"
+                state: JobState = "input_required" if outcome == "question" and not job.successor else "completed"
                 await self.scope.states.change(self.conversation, job, error or state, also | self._notes())
             tokens = job.total_usage.total_tokens - run.record.spent.total_tokens
         finally:

@@ -1,5 +1,8 @@
 """A page of a caller's jobs, or of everyone's for an operator."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from cosmo_deerflow.errors import Forbidden
 from cosmo_deerflow.jobs.events import iso_time
 from cosmo_deerflow.jobs.scope import Scope
@@ -26,16 +29,26 @@ async def list_jobs(scope: Scope, caller: Caller, request: ListRequest) -> JobPa
     wanted: Metadata = {owner_flag(caller.sender, False): True}
     found: dict[str, tuple[JobRecord, IndexEntry | None]] = {}
     if named and named.operator:
-        everyones = await store.index({}, end + SPARE_THREADS)
+        everyones = await _newest(partial(store.index, {}), end)
         found = {job.id: (job, None) for entry in everyones for job in records.jobs(entry.metadata)}
     for user in users | ({scope.session.user} if scope.session else set()):
-        for entry in await store.of_user(user, wanted, end + SPARE_THREADS):
+        for entry in await _newest(partial(store.of_user, user, wanted), end):
             own = (job for job in records.jobs(entry.metadata) if (job.sender, job.anonymous) == (caller.sender, False))
             found |= {job.id: (job, entry) for job in own}
     # What this host follows is fresher here than in the Gateway.
     live = ((scope.owned[job.id].job if job.id in scope.owned else job, entry) for job, entry in found.values())
     page = sorted(live, key=lambda pair: (-pair[0].updated, pair[0].id))[request.offset : end]
     return JobPage(tuple(_info(scope, job, entry) for job, entry in page))
+
+
+async def _newest(search: Callable[[int], Awaitable[list[IndexEntry]]], count: int) -> list[IndexEntry]:
+    """At least `count` threads that hold a job, or all. A key's thread may hold none, as does a refused prompt's."""
+    limit = count + SPARE_THREADS
+    while len(entries := await search(limit)) >= limit:
+        if sum(any(records.jobs(entry.metadata)) for entry in entries[:limit]) >= count:
+            break
+        limit *= 4
+    return entries
 
 
 def _info(scope: Scope, job: JobRecord, own: IndexEntry | None) -> JobInfo:

@@ -45,7 +45,7 @@ class Quotas:
         await self.check_tokens(caller)
         if most:  # one start at a time, so that each sees the one before it
             gate = self._gates[caller.sender]
-            if on_wait is None and gate.waiting:
+            if on_wait is None and gate.taken:
                 return False
             await gate.acquire(on_wait, size=size)
             starting.callback(gate.release)

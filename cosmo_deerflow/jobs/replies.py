@@ -9,15 +9,18 @@ from pydantic import JsonValue
 from cosmo_deerflow.errors import BadInput, BadOutput, BridgeError, BudgetExceeded, Incomplete, NotFound, Overloaded
 from cosmo_deerflow.jobs.follower import WAY_BROKE, Finished, JobFollower
 from cosmo_deerflow.model.events import Emit, Event, FileSoFar, Reasoning, Retry, Text, ToolResult
+from cosmo_deerflow.model.questions import Question
 from cosmo_deerflow.model.requests import RequestContext
 from cosmo_deerflow.model.results import Answer
 from cosmo_deerflow.runs import records
 from cosmo_deerflow.runs.downloads import download
 from cosmo_deerflow.runs.questions import note_ask, note_question
 from cosmo_deerflow.runs.records import QuestionRecord
+from cosmo_deerflow.runs.run import latest_run
 from cosmo_deerflow.runs.sources import sources
 
 MAX_QUOTED_KEY_CHARS = 64
+MAX_WRITES = 3
 
 
 def visible(context: RequestContext, *, stream: bool, tool_outputs: bool) -> Emit:
@@ -40,16 +43,36 @@ async def answer(job: JobFollower, finished: Finished, context: RequestContext, 
     assert job.run and job.reader
     conversation, outcome = job.conversation, finished.outcome
     if question := outcome.question:
-        notes = note_ask(job.scope.name, conversation, context, job.run, question.question, stream, again=again)
-        stored = records.read(QuestionRecord, conversation.metadata, records.QUESTION)
-        if not (stored and stored.run_id == job.run.id):
-            notes |= note_question(job.run, question)
-        await job.scope.store.write(conversation, notes)
+        await _note_asking(job, question, context, stream, again=again)
     files, missing = await download(conversation, outcome.files, context)
     texts = list(_strings(finished.data.value)) if finished.data else []
     texts += [outcome.answer] if not texts or "\\" not in outcome.answer else []  # JSON's escapes would spoil a URL
     cited = await sources(conversation, texts, outcome.files, files, job.reader.seen)
     return Answer(job.ids, outcome.answer, question, finished.data, outcome.title, *job.usage, files, missing, cited)
+
+
+async def _note_asking(
+    job: JobFollower, question: Question, context: RequestContext, stream: bool, *, again: bool
+) -> None:
+    """All who wait for a job come here at once. They share one record, and 2.0 may lose a write that meets another."""
+    scope, conversation, run = job.scope, job.conversation, job.run
+    assert run
+
+    def is_stored() -> bool:
+        stored = records.read(QuestionRecord, conversation.metadata, records.QUESTION)
+        return stored is not None and stored.run_id == run.id
+
+    if context.link is None and is_stored():
+        return
+    async with scope.claim(conversation.record.locator):
+        for _ in range(MAX_WRITES):
+            await scope.store.refresh(conversation)
+            notes = note_ask(scope.name, conversation, context, run, question.question, stream, again=again)
+            if not is_stored() and (latest := await latest_run(conversation)) and latest.id == run.id:
+                notes |= note_question(run, question)
+            if all(conversation.metadata.get(key) == records.storable(value) for key, value in notes.items()):
+                return
+            await scope.store.write(conversation, notes)
 
 
 def _strings(value: JsonValue) -> Iterator[str]:

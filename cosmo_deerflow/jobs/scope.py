@@ -12,13 +12,14 @@ from cosmo_deerflow.runs.conversations import Conversations
 from cosmo_deerflow.runs.records import JobRecord
 from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.runs.session import Session
-from cosmo_deerflow.runs.store import Store
+from cosmo_deerflow.runs.store import Conversation, Store
 
 
 class Owned(Protocol):
     """A job that this host follows."""
 
     job: JobRecord
+    conversation: Conversation
 
     async def reconcile(self, stored: JobRecord | None) -> None: ...
 

@@ -30,8 +30,8 @@ from cosmo_deerflow.model.requests import (
     StopRequest,
 )
 from cosmo_deerflow.model.results import Answer, Detached, Notice, Result
-from cosmo_deerflow.runs import catalog, memory, uploads
-from cosmo_deerflow.runs.questions import find_question
+from cosmo_deerflow.runs import catalog, memory, records, uploads
+from cosmo_deerflow.runs.questions import already_answered, find_question
 from cosmo_deerflow.runs.runtime import Runtime, turn_of
 
 # By then some replica has cancelled an overdue run, unless it cannot be cancelled.
@@ -180,5 +180,7 @@ class JobService:
         turn = session.lock.take(None, lambda _: context.emit([Queued()]), turn_of(context.caller))
         async with self.runtime.in_flight.limited(self.runtime.settings.run_timeout_s), turn:
             await self.runtime.accounts.prove()
-            fresh = await session.renew(context.caller)
+            retired, fresh = await session.renew(context.caller)
+            if (job := records.latest_job(retired.metadata)) and job.state == "input_required":
+                await self.scope.states.change(retired, job, already_answered())
         return Notice("The session is on a fresh thread.", {"conversation": session.name, "thread_id": fresh.thread_id})

@@ -19,7 +19,7 @@ SETTLE_S = 1.5
 POLL_S = 1
 QUEUED_POLL_S = 15  # an event usually ends the wait
 REMEMBERED_EVENTS = 4
-_STATE_OF: dict[str, JobState] = {"RUN_CANCELLED": "cancelled", "TIMED_OUT": "expired"}
+_STATE_OF: dict[str, JobState] = {"RUN_CANCELLED": "cancelled", "TIMED_OUT": "expired", "ALREADY_ANSWERED": "expired"}
 
 
 def stored_error(job: JobRecord | None) -> BridgeError | None:
@@ -48,8 +48,6 @@ class JobStates:
 
     async def save(self, conversation: Conversation, job: JobRecord, also: Metadata | None = None) -> None:
         metadata = (also or {}) | {records.JOB_PREFIX + job.id: job.dump()}
-        if job.state in ("queued", "running") and records.job(conversation.metadata, job.id) is None:
-            metadata |= {records.LATEST: job.id}
         metadata[owner_flag(job.sender, job.anonymous)] = True
         metadata[records.OPEN] = self._events is not None or _has_running(conversation.metadata | metadata)
         await self._store.write(conversation, metadata)
@@ -71,9 +69,20 @@ class JobStates:
         if job.counted:
             job.events = job.events[:-1]
             await self.change(conversation, job, "input_required")
-        else:
-            gone: Metadata = {records.JOB_PREFIX + job.id: None}
-            await self._store.write(conversation, gone | {records.OPEN: _has_running(conversation.metadata | gone)})
+            return
+        undone: Metadata = {records.JOB_PREFIX + job.id: None}
+        others = [other for other in records.jobs(conversation.metadata) if other.id != job.id]
+        if conversation.metadata.get(records.LATEST) == job.id:
+            undone[records.LATEST] = max(others, key=lambda other: other.created).id if others else None
+            for asker in (other for other in others if other.successor == job.id):
+                asker.state, asker.successor, asker.error, asker.events = (
+                    "input_required",
+                    None,
+                    None,
+                    asker.events[:-1],
+                )
+                undone[records.JOB_PREFIX + asker.id] = asker.dump()
+        await self._store.write(conversation, undone | {records.OPEN: _has_running(conversation.metadata | undone)})
 
     def announce(self, conversation: Conversation, job: JobRecord) -> None:
         """Publishes in the background, in order. If that fails, the flag stays for a sweeper to find."""

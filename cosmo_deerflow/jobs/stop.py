@@ -1,5 +1,7 @@
 """Stops a job wherever it stands, from any replica."""
 
+import time
+
 from cosmo_deerflow.errors import RunCancelled
 from cosmo_deerflow.gateway.launch import cancel_run
 from cosmo_deerflow.jobs import lookup
@@ -9,7 +11,7 @@ from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.requests import Caller, JobRef
 from cosmo_deerflow.model.results import Stopped
-from cosmo_deerflow.runs import records
+from cosmo_deerflow.runs import claims, records
 from cosmo_deerflow.runs.records import JobRecord
 from cosmo_deerflow.runs.run import Run
 from cosmo_deerflow.runs.store import Conversation
@@ -23,12 +25,13 @@ async def stop_job(scope: Scope, queue: JobQueue | None, caller: Caller, ref: Jo
         run = await _cancel(conversation, run)
         return Stopped(conversation.ids(None, run.id), run.info.status == "interrupted", run.spent)
     stopped = False
+    if is_own:
+        job = records.last_successor(conversation.metadata, job)
     if job.state in ("queued", "running", "input_required"):
         # The claim keeps the job from starting its next run meanwhile.
         async with scope.claim(conversation.record.locator):
             await scope.store.refresh(conversation)
-            job = records.job(conversation.metadata, job.id) or job
-            run = await current_run(conversation, job) if job.state in ("queued", "running") else None
+            job, run = await _standing(scope, conversation, job)
             if run:
                 await scope.store.write(conversation, {records.STOPPED: run.id})
                 run = await _cancel(conversation, run)
@@ -59,6 +62,15 @@ async def _find(scope: Scope, caller: Caller, ref: JobRef) -> tuple[FoundJob, bo
         if is_own or (named and named.operator):
             return found, is_own
     raise ids.unknown_handle()
+
+
+async def _standing(scope: Scope, conversation: Conversation, job: JobRecord) -> tuple[JobRecord, Run | None]:
+    """The job, and its run if it is going. A new conversation's first run starts with no claim, so it is awaited."""
+    async for job in scope.states.watch(conversation, job.id):  # noqa: B020
+        run = await current_run(conversation, job) if job.state in ("queued", "running") else None
+        if run or job.state != "running" or time.time() > job.updated + claims.TTL_S:
+            break
+    return job, run
 
 
 async def _cancel(conversation: Conversation, run: Run) -> Run:

@@ -30,12 +30,12 @@ DAY_S = 86400
 
 
 @contextmanager
-def _apart(entry: IndexEntry) -> Iterator[None]:
+def _apart(thread_id: str) -> Iterator[None]:
     """One thread's trouble must not shield the others."""
     try:
         yield
     except BridgeError as error:
-        log.warning("thread %s: %s", entry.thread_id, error.cause)
+        log.warning("thread %s: %s", thread_id, error.cause)
 
 
 class Sweeper:
@@ -59,7 +59,7 @@ class Sweeper:
                 await self._runtime.accounts.prove()
                 await self.sweep()
                 if self._runtime.accounts.uses_token:
-                    await memory.erase_again(self._runtime.accounts)
+                    await self._erase_again()
                 if number % OVERDUE_EVERY == 0 and self._runtime.accounts.uses_login:
                     await self.cancel_overdue()
                 if time.monotonic() >= tidy_at:
@@ -78,7 +78,7 @@ class Sweeper:
         stored: dict[str, JobRecord] = {}
         alive: dict[str, bool] = {}
         for entry in await self._scope.store.index({records.OPEN: True}):
-            with _apart(entry):
+            with _apart(entry.thread_id):
                 running = [job for job in records.jobs(entry.metadata) if job.state == "running"]
                 stored |= {job.id: job for job in running}
                 if not running:
@@ -86,21 +86,21 @@ class Sweeper:
                     if mark in self._suspects:
                         await self._close_flag(entry)
                 for job in running:
-                    if job.id not in owned.keys() | self._scope.owned.keys() | self._adopting and await self._is_orphan(
-                        job, alive
-                    ):
+                    is_ours = job.id in owned or job.id in self._scope.owned or job.id in self._adopting
+                    if not is_ours and await self._is_orphan(job, alive):
                         suspects.add(mark := (job.id, job.updated))
                         if job.host is None or mark in self._suspects:
                             self._adopting.add(job.id)
                             self._runtime.tasks.spawn(self._adopt(entry, job))
         self._suspects = suspects
         for job_id, execution in owned.items():
-            await execution.reconcile(stored.get(job_id))
+            with _apart(execution.conversation.thread_id):
+                await execution.reconcile(stored.get(job_id))
 
     async def cancel_overdue(self) -> None:
         """Runs that no job record accounts for, as one that appeared after its start was given up."""
         for entry in await self._scope.store.of_user(None, {}, status="running"):
-            with _apart(entry):
+            with _apart(entry.thread_id):
                 if entry.metadata.get(records.OPEN):
                     continue
                 conversation = self._scope.store.known(entry.user, entry.thread_id, entry.metadata)
@@ -117,11 +117,16 @@ class Sweeper:
     async def tidy(self, max_age_s: float) -> None:
         await self._runtime.claims.clear_litter()
         for entry in await self._scope.store.index({}) if max_age_s else []:
-            with _apart(entry):
+            with _apart(entry.thread_id):
                 if entry.updated < time.time() - max_age_s:
                     await self._delete(entry)
         if self._queue:
             await self._queue.tidy()
+
+    async def _erase_again(self) -> None:
+        for note in await memory.erase_notes(self._runtime.accounts):
+            with _apart(note.thread_id):
+                await memory.erase_again(self._runtime.accounts, note)
 
     async def _is_orphan(self, job: JobRecord, alive: dict[str, bool]) -> bool:
         if job.host in (None, self._runtime.claims.host):

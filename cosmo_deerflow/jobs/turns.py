@@ -77,8 +77,9 @@ async def next_turn(
         job.counted, job.budget = previous.id, request.token_budget or job.budget
     else:
         job = _new_job(request, caller, job_id, scope.settings.token_budget)
+        notes[records.LATEST] = job.id
         if asker:
-            notes |= _superseded(scope, asker, job if question else None, request)
+            notes |= _superseded(scope, asker, job, request, is_answer=question is not None)
     if job.budget is not None and job.total_usage.total_tokens >= job.budget:
         raise BudgetExceeded(
             f"The job has used its token_budget of {job.budget}: answer with a larger one", usage=job.total_usage
@@ -125,12 +126,13 @@ def _new_job(request: RunRequest, caller: Caller, job_id: str | None, default_bu
     )
 
 
-def _superseded(scope: Scope, asker: JobRecord, heir: JobRecord | None, request: RunRequest) -> Metadata:
-    """Ends the job whose question is open. An `heir` answers it, and is held to what is left of its terms."""
-    if heir:
-        asker.answered, heir.output_schema = True, asker.output_schema
+def _superseded(scope: Scope, asker: JobRecord, job: JobRecord, request: RunRequest, *, is_answer: bool) -> Metadata:
+    """Ends the job whose question is open. A `job` that answers it is held to what is left of its terms."""
+    asker.successor = job.id
+    if is_answer:
+        job.output_schema = asker.output_schema
         if asker.budget is not None and request.token_budget is None:
-            heir.budget = max(asker.budget - asker.total_usage.total_tokens, 0)
+            job.budget = max(asker.budget - asker.total_usage.total_tokens, 0)
         scope.states.move(asker, "completed")
     else:
         scope.states.move(asker, "expired", already_answered())

@@ -14,6 +14,7 @@ from cosmo_deerflow.model.events import Emit, Queued, RunStarted, ignore
 from cosmo_deerflow.runs import records
 from cosmo_deerflow.runs import run as runs
 from cosmo_deerflow.runs.questions import already_answered
+from cosmo_deerflow.runs.records import JobRecord
 from cosmo_deerflow.runs.run import Prompt, Run
 
 
@@ -28,7 +29,7 @@ class JobWatch(JobFollower):
         """Sets `run` to the one at which the job stands, waiting for it if the job is queued."""
         while True:
             if self.record:
-                await self._await_run(self.record.id)
+                await self._await_run(self.record)
             assert self.run
             later = None if self.run.info.active else await self._answering_run(self.run)
             if later is None:
@@ -82,9 +83,9 @@ class JobWatch(JobFollower):
         await self.patiently(wait)
         return None
 
-    async def _await_run(self, job_id: str) -> None:
-        said = False
-        async for job in self.scope.states.watch(self.conversation, job_id):
+    async def _await_run(self, named: JobRecord) -> None:
+        said, metadata = False, self.conversation.metadata
+        async for job in self.scope.states.watch(self.conversation, records.last_successor(metadata, named).id):
             self.record = job
             known = (
                 self.run if self.run and self.run.id == job.counted and job.state not in ("queued", "running") else None
@@ -102,7 +103,7 @@ class JobWatch(JobFollower):
         """The run of another job, or of none, that answered the question of `run`."""
         if self.record and (self.record.error or self.record.counted != run.id):
             return None
-        if self.record and self.record.state != "input_required" and not self.record.answered:
+        if self.record and self.record.state != "input_required" and not self.record.successor:
             return None
         listed = await runs.list_runs(self.conversation)
         at = next((at for at, other in enumerate(listed) if other.id == run.id), 0)

@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from cosmo_deerflow.errors import Forbidden
+from cosmo_deerflow.gateway.wire import ListedThread
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.model.results import Notice
@@ -79,19 +80,22 @@ async def erase(accounts: Accounts, user: str) -> None:
     await gateway.erase_memory()
 
 
-async def erase_again(accounts: Accounts) -> None:
+async def erase_notes(accounts: Accounts) -> list[ListedThread]:
+    return await accounts.service.search({records.KIND: "erase"})
+
+
+async def erase_again(accounts: Accounts, note: ListedThread) -> None:
     """The later erasures are left out for a user who has talked since, whose new facts they would take too."""
-    for thread in await accounts.service.search({records.KIND: "erase"}):
-        record = records.read(EraseRecord, thread.metadata)
-        if record is None or record.due[0] > time.time():
-            continue
-        gateway = accounts.client(record.user)
-        latest = await gateway.search({}, limit=1)
-        has_talked = any(talk.updated_at.timestamp() > record.asked for talk in latest)
-        if not has_talked or len(record.due) == len(ERASE_AGAIN_S):
-            await gateway.erase_memory()
-        record.due = [] if has_talked else [due for due in record.due if due > time.time()]
-        if record.due:
-            await accounts.service.annotate(thread.thread_id, {records.MAIN: record.dump()})
-        else:
-            await accounts.service.delete_thread(thread.thread_id)
+    record = records.read(EraseRecord, note.metadata)
+    if record is None or record.due[0] > time.time():
+        return
+    gateway = accounts.client(record.user)
+    latest = await gateway.search({}, limit=1)
+    has_talked = any(talk.updated_at.timestamp() > record.asked for talk in latest)
+    if not has_talked or len(record.due) == len(ERASE_AGAIN_S):
+        await gateway.erase_memory()
+    record.due = [] if has_talked else [due for due in record.due if due > time.time()]
+    if record.due:
+        await accounts.service.annotate(note.thread_id, {records.MAIN: record.dump()})
+    else:
+        await accounts.service.delete_thread(note.thread_id)

@@ -99,7 +99,7 @@ class JobRecord(Record):
     run_id: str | None = None  # its latest run, a few seconds late
     counted: str | None = None  # the latest run at whose end it asked or ended
     one_handle: bool = False  # its handle names the job, and not each run
-    answered: bool = False  # a prompt with a key of its own answered its question, and goes on as another job
+    successor: str | None = None  # the job whose prompt closed its question: as its answer, unless it has an error
     key: str | None = None
     budget: int | None = None
     output_schema: str | None = None  # the key under which it lies
@@ -202,6 +202,13 @@ def job(metadata: Mapping[str, object], job_id: object) -> JobRecord | None:
 def latest_job(metadata: Mapping[str, object]) -> JobRecord | None:
     """The only one that can be queued, running or waiting for an answer."""
     return job(metadata, metadata.get(LATEST))
+
+
+def last_successor(metadata: Mapping[str, object], record: JobRecord) -> JobRecord:
+    """The job itself, or the one in which it goes on since another job's prompt answered its question."""
+    while record.successor and not record.error and (successor := job(metadata, record.successor)):
+        record = successor
+    return record
 
 
 def jobs(metadata: Mapping[str, object]) -> Iterator[JobRecord]:

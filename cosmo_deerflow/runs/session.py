@@ -93,9 +93,10 @@ class Session(Conversations):
             self._generation += 1  # a host that served the session meanwhile has moved it on
         return conversation
 
-    async def renew(self, caller: Caller) -> Conversation:
-        await self.store.write(await self.open(caller, None), {records.RETIRED: True})
-        return await self.open(caller, None)
+    async def renew(self, caller: Caller) -> tuple[Conversation, Conversation]:
+        """The thread that is retired, and the next."""
+        await self.store.write(retired := await self.open(caller, None), {records.RETIRED: True})
+        return retired, await self.open(caller, None)
 
     async def _latest_generation(self) -> int:
         entries = await self.store.of_user(self.user, {records.SESSION: True})

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from cosmo_deerflow.concurrency import NamedLocks
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.wire import ListedThread
 from cosmo_deerflow.model import ids
@@ -70,6 +71,7 @@ class Store:
     def __init__(self, accounts: Accounts, scope: str) -> None:
         self.accounts = accounts
         self.scope = scope
+        self._writing = NamedLocks()
 
     def draft(self, user: str | None, thread_id: str, record: ThreadRecord) -> Conversation:
         metadata: Metadata = {records.MAIN: record.dump(), records.SCOPE: self.scope}
@@ -111,7 +113,8 @@ class Store:
             await self.make(conversation)
             conversation.age = Age.UNUSED
         elif metadata:
-            await conversation.gateway.annotate(conversation.thread_id, _storable(metadata))
+            async with self._writing[conversation.thread_id]:  # of two PATCHes at once, 2.0 may lose one
+                await conversation.gateway.annotate(conversation.thread_id, _storable(metadata))
             conversation.metadata |= metadata
             await self.mirror(conversation, *metadata)
 

@@ -60,12 +60,15 @@ class _Object(_Wire):
     object: str = Field(min_length=1, max_length=1024)
 
 
-class _WithFiles(_Wire):
+class _Turn(_Wire):
     """The fields that a prompt and an answer share."""
 
     attachments: list[_Attachment] = Field([], max_length=requests.MAX_FILES)
     objects: list[_Object] = Field([], max_length=requests.MAX_FILES)
     stream: StrictBool | None = None
+    key: str | None = Field(None, min_length=1, max_length=requests.MAX_KEY_CHARS)
+    token_budget: StrictInt | None = Field(None, ge=1, le=1 << 53)
+    output_schema: Json | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -73,7 +76,7 @@ class _WithFiles(_Wire):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class _Clarification(_WithFiles):
+class _Clarification(_Turn):
     """An answer. Callers pass back the question's whole context with it, so other fields are ignored."""
 
     answer: JsonValue = ""
@@ -103,7 +106,7 @@ class _Message(_Wire):
         return ChatMessage({"ai": "assistant", "human": "user"}.get(self.role, self.role), text)
 
 
-class _Input(_WithFiles):
+class _Input(_Turn):
     """A TASK's whole input."""
 
     action: Literal[
@@ -115,18 +118,23 @@ class _Input(_WithFiles):
     clarification: _Clarification | None = None
     conversation: _Name | None = None
     handle: _Name | None = None
-    key: str | None = Field(None, min_length=1, max_length=requests.MAX_KEY_CHARS)
     mode: AnyCaseMode | None = None
     model: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00]+$")
     assistant: str | None = Field(None, pattern=requests.ASSISTANT_PATTERN)
-    token_budget: StrictInt | None = Field(None, ge=1, le=1 << 53)
-    output_schema: Json | None = None
     filename: str | None = None
     offset: int = Field(0, ge=0, le=1 << 62)
     limit: StrictInt = Field(requests.DEFAULT_PAGE, ge=1, le=requests.MAX_PAGE)
 
 
 FIELDS = frozenset({*_Input.model_fields, *PROMPT_SPELLINGS})
+_ACTIONS_OF = {
+    "key": ("run", "detach", "result", "stop", "file"),
+    "clarification": ("run", "detach"),
+    "token_budget": ("run", "detach"),
+    "output_schema": ("run", "detach"),
+    "filename": ("file",),
+    "limit": ("list",),
+}
 
 
 def read_request(input: object, context_ref: str | None = None) -> Request:
@@ -145,6 +153,9 @@ def read_request(input: object, context_ref: str | None = None) -> Request:
         raise BadInput(f"Bad input: {first_problem(error)}") from None
     if parsed.key is not None and not (parsed.key.strip() and parsed.key.isprintable()):
         raise BadInput("Bad input: key must be printable text")
+    for name, actions in _ACTIONS_OF.items():
+        if name in parsed.model_fields_set and parsed.action not in actions:
+            raise BadInput(f"The action {parsed.action} takes no {name}: that is for {', '.join(actions)}")
     match parsed.action:
         case "run" | "detach":
             return _run_request(parsed, is_chat="message" in input and ("history" in input or context_ref is not None))
@@ -174,7 +185,7 @@ def _run_request(parsed: _Input, *, is_chat: bool) -> RunRequest:
     if parsed.handle is not None:
         raise BadInput('A prompt takes no handle: name its `conversation`, or use the action "result"')
     prompt, answer = parsed.prompt, parsed.clarification
-    if answer and parsed.key is not None:
+    if answer and (parsed.key or answer.key):
         raise BadInput("An answer takes no key: it belongs to the job that asked")
     messages = [message.read() for message in parsed.messages]
     if messages and not prompt:
@@ -205,8 +216,8 @@ def _run_request(parsed: _Input, *, is_chat: bool) -> RunRequest:
         model=parsed.model,
         assistant=parsed.assistant,
         key=parsed.key,
-        token_budget=parsed.token_budget,
-        output_schema=parsed.output_schema,
+        token_budget=answer.token_budget if answer and parsed.token_budget is None else parsed.token_budget,
+        output_schema=answer.output_schema if answer and parsed.output_schema is None else parsed.output_schema,
         detach=parsed.action == "detach",
         stream=answer.stream if answer and parsed.stream is None else parsed.stream,
         is_chat=is_chat,

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from cosmo_deerflow import DeerFlowNeuron
+from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.gateways import GatewayAt
 
@@ -66,11 +67,13 @@ async def replica(scope):
     """Starts Neurons that share one scope. Keywords are settings."""
     async with AsyncExitStack() as stack:
 
-        async def start(gateway, **settings):
+        async def start(gateway, session=None, **settings):
             where = gateway.settings if isinstance(gateway, GatewayAt) else {"deerflow_url": gateway.url}
             neuron = await stack.enter_async_context(
                 DeerFlowNeuron(**{"scope": scope, "drain_s": 0} | where | settings)
             )
+            if session:
+                neuron.service = JobService(neuron.service.runtime, scope, session=session)
             await neuron.service.start()
             return Replica(neuron)
 

@@ -1,0 +1,120 @@
+"""A job's state stays true when its conversation moves on, or fails to."""
+
+import asyncio
+
+import pytest
+
+from cosmo_deerflow.gateway.launch import Launch
+from cosmo_deerflow.jobs.sweeper import Sweeper
+from tests.harness.callers import until, unwrapped
+from tests.jobs.conftest import note, play
+
+SPENDER = play(*(note(number, sleep=0.05) for number in range(6)), {"text": "Done."})
+
+
+@pytest.mark.parametrize("session", [None, "shared"])
+async def test_a_prompt_that_starts_no_run_leaves_the_open_question_with_its_job(standin, replica, session):
+    host = await replica(standin, session=session, query_timeout_s=0.01)
+    where = {} if session else {"conversation": "case"}
+    asked = await host("@ask", token_budget=300, **where)
+    assert (await host("blue", key="k", model="none-such", **where))["code"] == "BAD_INPUT"
+    assert [job["state"] for job in await host.jobs()] == ["input_required"]
+    assert (await host.answer(asked, SPENDER))["code"] == "BUDGET_EXCEEDED"
+    assert [(job["id"], job["state"]) for job in await host.jobs()] == [(asked["context"]["job_id"], "failed")]
+
+
+async def test_a_prompt_that_starts_no_run_does_not_reopen_a_stopped_question(standin, replica):
+    host = await replica(standin)
+    asked = await host("@risk", conversation="case")
+    await host.ok(action="stop", handle=asked["context"]["job_id"])
+    assert (await host("hi", conversation="case", model="none-such"))["code"] == "BAD_INPUT"
+    assert (await host.answer(asked, "yes"))["code"] == "ALREADY_ANSWERED"
+
+
+async def test_a_questions_handle_stops_the_keyed_job_that_answered_it(standin, replica):
+    host = await replica(standin)
+    asked = (await host("@ask", conversation="case"))["context"]
+    await host.detach("@sleep 30", key="answer", conversation="case")
+    assert (await host.ok(action="stop", handle=asked["handle"]))["meta"]["stopped"] is True
+    assert [run.status for run in standin.runs] == ["success", "interrupted"]
+
+
+async def test_a_questions_handle_leads_to_its_answer_after_more_runs_than_deerflow_lists(
+    standin, replica, monkeypatch
+):
+    host = await replica(standin)
+    asked = (await host("@ask", conversation="case"))["context"]
+    await host.ok("blue", key="answer", conversation="case")
+    await host.ok("later", conversation="case")
+    gateway = host.neuron.service.runtime.gateway
+    listing = gateway.runs
+
+    async def latest_only(thread_id):
+        return (await listing(thread_id))[:1]
+
+    monkeypatch.setattr(gateway, "runs", latest_only)
+    assert unwrapped((await host.ok(action="result", handle=asked["handle"]))["response"]) == "echo: blue"
+
+
+async def test_a_new_session_thread_expires_the_open_question(standin, replica):
+    host = await replica(standin, session="shared", query_timeout_s=0.01)
+    await host("@ask")
+    await host.ok(action="new")
+    assert [job["state"] for job in await host.jobs()] == ["expired"]
+
+
+async def test_a_job_is_stopped_while_its_run_is_starting(standin, replica, monkeypatch):
+    host, other = await replica(standin), await replica(standin)
+    start, is_starting = Launch.start, asyncio.Event()
+
+    async def slowly(self, body):
+        is_starting.set()
+        await asyncio.sleep(0.3)
+        return await start(self, body)
+
+    monkeypatch.setattr(Launch, "start", slowly)
+    reply = asyncio.create_task(host("@sleep 2"))
+    await is_starting.wait()
+    [job] = await other.jobs()
+    assert (await other.ok(action="stop", handle=job["id"]))["meta"]["stopped"] is True
+    assert (await reply).get("code") == "RUN_CANCELLED"
+
+
+async def test_adopting_a_question_that_was_passed_over_leaves_the_next_one_open(standin, replica, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 600)
+    monkeypatch.setattr("cosmo_deerflow.jobs.states.JobStates.settled.__defaults__", (0,))
+    old, new = await replica(standin), await replica(standin)
+    asks = {"calls": [["ask_clarification", {"question": "Which?", "clarification_type": "missing_info"}]]}
+    first = await old.detach(play(asks | {"sleep": 0.2}), conversation="case")
+    await old.neuron.aclose()
+    await until(lambda: standin.runs[0].status == "success")
+    second = await new("@risk", conversation="case")
+    await Sweeper(new.neuron.service.scope, None).sweep()
+    await until(lambda: len(new.reports) == 2)
+    states = {job["id"]: job["state"] for job in await new.jobs()}
+    assert states == {first["job_id"]: "completed", second["context"]["job_id"]: "input_required"}
+    assert "code" not in await new.answer(second, "no") and len(standin.runs) == 3
+
+
+async def test_an_answer_may_hold_a_new_budget(standin, replica):
+    host = await replica(standin)
+    asked = await host("@ask", token_budget=300)
+    reply = await host(clarification=asked["context"] | {"answer": SPENDER, "token_budget": 100_000})
+    assert reply.get("response") == "Done."
+
+
+@pytest.mark.parametrize(
+    "input",
+    [
+        {"action": "result", "key": "k", "token_budget": 5},
+        {"action": "result", "key": "k", "output_schema": {}},
+        {"action": "result", "key": "k", "clarification": {"answer": "yes"}},
+        {"action": "list", "key": "k"},
+        {"prompt": "hi", "limit": 5},
+        {"prompt": "hi", "filename": "f.txt"},
+        {"clarification": {"answer": "yes", "key": "k"}},
+    ],
+)
+async def test_a_field_that_the_action_would_drop_is_refused(standin, replica, input):
+    assert (await (await replica(standin))(**input)).get("code") == "BAD_INPUT"
+    assert not standin.threads
