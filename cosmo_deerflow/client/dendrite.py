@@ -48,7 +48,6 @@ class DendriteTransport:
         self._listeners = 0
         self._open = AsyncExitStack()
         self._has_answered = False
-        self._sends_progress = False
 
     async def open(self) -> None:
         await self._open.enter_async_context(self._listening())
@@ -62,9 +61,8 @@ class DendriteTransport:
         async def next_item() -> Event | Ending | None:
             item = await task.next(SILENCE_S)
             self._has_answered = True  # if only the probe, which raises for an absent Neuron
-            self._sends_progress |= not (item is None or isinstance(item, Ending))
-            # Replicas answer the probe for a host that died with our TASK. But a stock Axon is silent as it works.
-            if item is None and (may_repeat or self._sends_progress):
+            # The probe cannot tell a lost TASK from a stock Axon at work, so ask again where that costs nothing.
+            if item is None and may_repeat:
                 raise Unreachable(f"The Neuron {self._neuron_id} is silent: its TASK was lost, or its host has died")
             return item
 

@@ -313,9 +313,7 @@ class Prompt:
         caller = self._handler.names.get(self._sender or "", "signed" if self._sender else "unsigned")
         # A Neuron's own message may quote the prompt, or hold a handle.
         cause = "" if self._task.state is TraceState.FAILED or isinstance(error, BadInput) else f": {error.cause}"
-        log.warning(
-            "prompt failed: caller=%s outcome=%s trace=%s%s", caller, error.code.lower(), self._task.trace_id, cause
-        )
+        log.warning("prompt trace=%s outcome=%s caller=%s%s", self._task.trace_id, error.code.lower(), caller, cause)
         for hook in self._handler.on_failure:
             hook(caller, error.code)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import time
@@ -134,7 +135,7 @@ async def test_a_neurons_failure_is_an_error_with_its_text_and_is_logged_and_cou
     assert heard.details("error")[0]["code"] == "NEURON_EXCEPTION"
     await caller.ask(" ")
     assert failures == [("unsigned", "FAILED"), ("unsigned", "BAD_INPUT")]
-    assert caplog.text.count("prompt failed: caller=unsigned") == 2
+    assert len(re.findall(r"prompt trace=trc_\w+ outcome=\w+ caller=unsigned", caplog.text)) == 2
 
 
 async def test_a_request_too_large_for_the_dev_synapse_is_refused(expose, far_neuron, connect):
