@@ -25,6 +25,7 @@ from cosmo_deerflow.synapse.signals import SignalWriter
 from cosmo_deerflow.synapse.sizes import limit_of
 
 CENSUS_S = 0.3
+PATIENT_CENSUS_S = 3  # before we take back work that we can only fail: a busy replica answers late
 _ERROR_FACTS = ("handle", "conversation", "usage", "rest")
 _RANDOM_CHARS = 16  # of a ULID
 _SEAL_CHARS = 6
@@ -124,6 +125,7 @@ class StreamingAxon(Axon):
         self._neuron = neuron
         self._private = private
         self._synapse: ConcurrentSynapse | None = None
+        self._has_working_replica = False
         self._escalations = policy.Escalations(neuron_id)
         self._subscriptions: list[Subscription] = []
         self.on_connect(self._listen)
@@ -142,8 +144,10 @@ class StreamingAxon(Axon):
         """Call after each check of the host's health. While it cannot work and a replica can, it takes no TASK."""
         if (synapse := self._synapse) and self.dendrite:
             synapse.can_work[self.neuron_id] = can_work
-            others = not can_work and await census(synapse.inner, self.dendrite.namespace, CENSUS_S, working=True)
-            await synapse.set_joined(synapse.can_work[self.neuron_id] or not (others and others[self.neuron_id]))
+            wait_s = PATIENT_CENSUS_S if self._has_working_replica else CENSUS_S
+            others = not can_work and await census(synapse.inner, self.dendrite.namespace, wait_s, working=True)
+            self._has_working_replica = bool(others and others[self.neuron_id])
+            await synapse.set_joined(synapse.can_work[self.neuron_id] or not self._has_working_replica)
 
     async def handle_task(self, task: Signal) -> Signal:
         if self._synapse is None or self.dendrite is None:

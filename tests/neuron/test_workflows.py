@@ -176,7 +176,8 @@ async def test_each_run_logs_one_line_without_its_prompt(served, orchestrator):
     signal = await dispatch(orchestrator, prompt="confidential @tokens 1")
     meta = output_of(signal)["meta"]
     [line] = [line for line in served.host.log.splitlines() if meta["run_id"] in line]
-    assert f"trace={signal.trace_id} thread={meta['thread_id']} run={meta['run_id']} duration_s=" in line
+    assert f"trace={signal.trace_id} thread={meta['thread_id']} run={meta['run_id']} " in line
+    assert f" job={meta['job_id']} caller=workflow duration_s=" in line
     assert line.endswith(f"tokens={meta['total_usage']['total_tokens']} outcome=answer")
     assert "confidential" not in served.host.log
 

@@ -101,7 +101,10 @@ def test_the_loss_of_any_needed_chunk_is_noticed(max_payload):
             reader.finish()
 
 
-@given(st.sampled_from(errors.BridgeError.__subclasses__()), st.booleans(), st.none() | st.just(HANDLE), USAGE)
+WIRE_ERRORS = [kind for kind in errors.BridgeError.__subclasses__() if kind.__module__ == errors.__name__]
+
+
+@given(st.sampled_from(WIRE_ERRORS), st.booleans(), st.none() | st.just(HANDLE), USAGE)
 def test_an_error_comes_back_with_its_fields(kind, recoverable, handle, usage):
     sent = kind("It broke", recoverable=recoverable, handle=handle, conversation="c", usage=usage).then("Try again")
     status, headers, body = writing().error(sent)
