@@ -14,7 +14,8 @@ import msgspec
 from nats.js.api import DiscardPolicy, StreamConfig
 
 from cosmo_deerflow.bus.streams import Connect, Stream
-from cosmo_deerflow.errors import GatewayError, Overloaded, TimedOut
+from cosmo_deerflow.errors import GatewayError, Overloaded, RunCancelled, TimedOut
+from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.jobs.lookup import current_run
 from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.jobs.turns import Turn
@@ -22,7 +23,7 @@ from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.runs import claims, records
 from cosmo_deerflow.runs.claims import Claim, bookkeeping
-from cosmo_deerflow.runs.records import Record
+from cosmo_deerflow.runs.records import JobRecord, Record
 from cosmo_deerflow.runs.run import Prompt
 from cosmo_deerflow.runs.store import Conversation
 
@@ -48,6 +49,10 @@ class WaitingRecord(Record):
     @property
     def caller(self) -> Caller:
         return Caller(self.sender, self.anonymous)
+
+
+def prompt_deleted() -> RunCancelled:
+    return RunCancelled("The job's prompt was deleted in DeerFlow")
 
 
 class JobQueue:
@@ -93,22 +98,39 @@ class JobQueue:
                 self._scope.states.announce(conversation, turn.ended)
 
     async def find(self, job_id: str) -> WaitingRecord | None:
-        thread = await self._accounts.service.thread(self._thread_id(job_id)) if ids.is_job_id(job_id) else None
-        if record := records.read(WaitingRecord, thread.metadata) if thread else None:
-            self._known[job_id] = record
-        else:
-            self._known.pop(job_id, None)
-        return record
+        for holder in self._holders() if ids.is_job_id(job_id) else []:
+            thread = await holder.thread(self._thread_id(job_id))
+            if thread and (record := records.read(WaitingRecord, thread.metadata)):
+                self._known[job_id] = record
+                return record
+        self._known.pop(job_id, None)
+        return None
 
     async def prompt(self, job_id: str) -> Prompt | None:
         path = f"/mnt/user-data/uploads/{_PROMPT}"
-        piece = await self._accounts.service.download(self._thread_id(job_id), path, 0, MAX_BYTES)
-        return msgspec.json.decode(piece.data, type=Prompt) if piece else None
+        for holder in self._holders():
+            if piece := await holder.download(self._thread_id(job_id), path, 0, MAX_BYTES):
+                return msgspec.json.decode(piece.data, type=Prompt)
+        return None
+
+    async def end_if_lost(self, conversation: Conversation | None, job_id: str) -> None:
+        """For a job that `find` did not. As a rule it has left the queue; if not, it would wait for ever."""
+
+        def waiting() -> JobRecord | None:
+            job = records.job(conversation.metadata, job_id) if conversation else None
+            return job if job and job.state == "queued" else None
+
+        if conversation and waiting():
+            async with self._scope.claim(conversation.record.locator):
+                await self._scope.store.refresh(conversation)
+                if (job := waiting()) and not (await self.find(job_id) or await current_run(conversation, job)):
+                    await self._scope.states.change(conversation, job, prompt_deleted())
 
     async def remove(self, job_id: str) -> None:
         """Takes the conversation's claim. A message that stays is deleted by the next host to read it."""
         self._known.pop(job_id, None)
-        await self._accounts.service.delete_thread(self._thread_id(job_id))
+        for holder in self._holders():
+            await holder.delete_thread(self._thread_id(job_id))
         if sequence := self.sequences.pop(job_id, None):
             self._scope.runtime.tasks.spawn(self.stream.delete(sequence))
 
@@ -145,10 +167,16 @@ class JobQueue:
     async def waiting(self) -> list[WaitingRecord]:
         """All that the Gateway holds, the oldest first, whatever the stream does."""
         found: list[WaitingRecord] = []
-        for thread in await self._accounts.service.search({records.KIND: self.subject}):
-            with suppress(GatewayError):
-                found += filter(None, [records.read(WaitingRecord, thread.metadata)])
+        for holder in self._holders():
+            for thread in await holder.search({records.KIND: self.subject}):
+                with suppress(GatewayError):
+                    found += filter(None, [records.read(WaitingRecord, thread.metadata)])
         return sorted(found, key=lambda record: record.since)
+
+    def _holders(self) -> list[Gateway]:
+        """What was queued before the token was set waits under the login."""
+        accounts = self._accounts
+        return [accounts.service, *([accounts.client(None)] if accounts.uses_token and accounts.has_login else [])]
 
     def _thread_id(self, job_id: str) -> str:
         return "cq-" + ids.digest("queued", self._scope.name, job_id)

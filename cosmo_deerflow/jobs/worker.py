@@ -16,10 +16,11 @@ from nats.aio.msg import Msg
 from cosmo_deerflow.concurrency import BackgroundTasks, Shutdown
 from cosmo_deerflow.errors import BridgeError, BudgetExceeded, Overloaded, RunCancelled
 from cosmo_deerflow.jobs.execution import Hook, JobExecution
-from cosmo_deerflow.jobs.lookup import current_run
-from cosmo_deerflow.jobs.queue import JobQueue, WaitingRecord
+from cosmo_deerflow.jobs.lookup import current_run, find_by_id
+from cosmo_deerflow.jobs.queue import JobQueue, WaitingRecord, prompt_deleted
 from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.jobs.turns import Turn
+from cosmo_deerflow.model import ids
 from cosmo_deerflow.runs import records
 from cosmo_deerflow.runs import run as runs
 from cosmo_deerflow.runs.claims import Claim
@@ -81,6 +82,8 @@ class QueueWorker:
         if self._queue.sequences.get(job_id) == sequence:
             return
         if not (record := await self._queue.find(job_id)):
+            if ids.is_job_id(job_id) and (found := await find_by_id(self._scope, job_id)):
+                await self._queue.end_if_lost(found.conversation, job_id)
             await self._queue.stream.delete(sequence)
             return
         self._queue.sequences[job_id] = sequence
@@ -136,6 +139,8 @@ class QueueWorker:
                         claim = await starting.enter_async_context(self._scope.claim(record.locator))
                         await self._start(record, claim, leave)
                     else:
+                        conversation = await self._scope.store.read(record.user, record.thread_id)
+                        await self._queue.end_if_lost(conversation, record.job)
                         has_left.set_result(True)
         except BridgeError as error:
             if not (has_left.done() or isinstance(error, Overloaded)):
@@ -158,7 +163,7 @@ class QueueWorker:
         try:
             await scope.quotas.check_tokens(record.caller)
             if not (prompt := await self._queue.prompt(job.id)):
-                raise RunCancelled("The job's prompt was deleted in DeerFlow")
+                raise prompt_deleted()
         except (BudgetExceeded, RunCancelled) as error:
             await scope.states.change(conversation, job, error)
             await leave()

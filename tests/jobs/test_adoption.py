@@ -3,7 +3,9 @@ import asyncio
 import pytest
 
 from cosmo_deerflow.errors import Unreachable
+from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import until
+from tests.harness.gateways import LOGIN, TOKEN, GatewayAt
 from tests.harness.proxy import START, Fault, Proxy
 from tests.jobs.conftest import note, play
 
@@ -136,3 +138,13 @@ async def test_a_start_that_gets_no_answer_before_the_shutdown_gives_a_handle(st
         error = await sending
     assert error["code"] == "SHUTTING_DOWN"
     assert (await (await replica(standin)).ok(action="result", handle=error["handle"]))["response"] == "w0 w1 "
+
+
+async def test_a_note_to_erase_that_cannot_be_read_does_not_stop_the_housekeeping(replica):
+    async with StandInGateway(login=LOGIN, internal_token=TOKEN, progress_s=0) as standin:
+        host = await replica(GatewayAt(standin.url, LOGIN), deerflow_token=TOKEN, delete_threads_after_days=1e-6)
+        thread_id = (await host.ok("hi"))["meta"]["thread_id"]
+        later = {"cosmo_deerflow_kind": "erase", "cosmo_deerflow": {"v": 2}}
+        await host.neuron.service.runtime.accounts.service.create_thread("ce-later", later)
+        await until(lambda: thread_id not in standin.threads, 10)
+        await host.neuron.aclose()

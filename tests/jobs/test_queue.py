@@ -5,7 +5,9 @@ import nats
 import pytest
 
 from cosmo_deerflow.errors import BadSetting
+from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import inline, until, words
+from tests.harness.gateways import LOGIN, TOKEN, GatewayAt
 from tests.harness.processes import NatsServer
 
 
@@ -161,3 +163,38 @@ async def test_an_event_that_nats_missed_is_published_when_it_is_back(standin, q
 async def test_the_queue_says_that_it_needs_jetstream(standin, queued, nats_server):
     with pytest.raises(BadSetting, match="JetStream"):
         await queued(standin, nats_url=nats_server.url)
+
+
+async def test_a_job_whose_waiting_prompt_was_deleted_ends_and_says_so(standin, queued):
+    host = await queued(standin)
+    first, second = await host.detach("@sleep 30"), await host.detach("hi")
+    [waiting] = [thread_id for thread_id in standin.threads if thread_id.startswith("cq-")]
+    await host.neuron.service.runtime.gateway.delete_thread(waiting)
+    await host.ok(action="stop", handle=first["handle"])
+    error = await asyncio.wait_for(host(action="result", handle=second["handle"]), 10)
+    assert (error["code"], "deleted" in error["message"]) == ("RUN_CANCELLED", True)
+
+
+async def test_a_job_that_was_queued_before_the_token_was_set_still_runs(queued):
+    async with StandInGateway(login=LOGIN, internal_token=TOKEN, progress_s=0) as standin:
+        gateway = GatewayAt(standin.url, LOGIN)
+        old = await queued(gateway)
+        await old.detach("@sleep 30")
+        waiting = await old.detach("@tokens 2")
+        await old.neuron.aclose()
+        new = await queued(gateway, deerflow_token=TOKEN, max_runs=2)
+        assert (await asyncio.wait_for(new.ok(action="result", handle=waiting["handle"]), 10))["response"] == words(2)
+        await until(lambda: not any(thread_id.startswith("cq-") for thread_id in standin.threads))
+        await new.neuron.aclose()
+
+
+async def test_an_answer_waits_in_the_queue_and_its_job_goes_on(standin, queued):
+    host = await queued(standin)
+    asked = await host("@ask")
+    blocking = await host.detach("@sleep 30")
+    answered = (await host.answer(asked, "@tokens 2", action="detach"))["meta"]
+    assert (await host.answer(asked, "again", action="detach"))["code"] == "ALREADY_ANSWERED"
+    await host.ok(action="stop", handle=blocking["handle"])
+    for handle in answered["handle"], asked["context"]["handle"]:
+        reply = await host.ok(action="result", handle=handle)
+        assert (reply["response"], reply["meta"]["job_id"]) == (words(2), asked["context"]["job_id"])

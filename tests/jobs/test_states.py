@@ -118,3 +118,15 @@ async def test_an_answer_may_hold_a_new_budget(standin, replica):
 async def test_a_field_that_the_action_would_drop_is_refused(standin, replica, input):
     assert (await (await replica(standin))(**input)).get("code") == "BAD_INPUT"
     assert not standin.threads
+
+
+async def test_a_named_session_has_keys_budgets_detach_and_stop(standin, replica):
+    host = await replica(standin, session="shared")
+    asked, again = [await host("@risk", key="k", token_budget=300) for _ in range(2)]
+    assert asked["context"]["handle"] == again["context"]["handle"]
+    await host.answer(again, SPENDER, action="detach")
+    assert (await host(action="result", key="k"))["code"] == "BUDGET_EXCEEDED"
+    await host("@ask", key="next")
+    assert (await host.ok(action="stop", key="next"))["meta"]["stopped"] is True
+    await asyncio.wait_for(host.ok("hi"), 10)  # the stopped question keeps the turn no longer
+    assert [job["state"] for job in await host.jobs()] == ["completed", "cancelled", "failed"]
