@@ -129,17 +129,15 @@ class JobFollower(ABC):
         return replace(outcome, files=tuple(dict.fromkeys([*earlier, *outcome.files]))) if earlier else outcome
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Waits for a Gateway that is down, while the job could still be resumed when it is back."""
+        """Waits for a Gateway that is down, until the job's deadline, unless resumption is off."""
         said = False
         while True:
             try:
                 return await attempt()
             except Unreachable:
                 record = self.run and self.run.record
-                may_resume = (
-                    record and record.resumes < self.scope.settings.max_resumes and time.time() < record.deadline
-                )
-                if self.conversation.gateway.http.reachable or not may_resume:
+                may_wait = record and self.scope.settings.max_resumes and time.time() < record.deadline
+                if self.conversation.gateway.http.reachable or not may_wait:
                     raise
             if not said:
                 said = True

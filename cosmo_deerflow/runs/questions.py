@@ -14,6 +14,7 @@ from cosmo_deerflow.runs.run import Run
 from cosmo_deerflow.runs.store import Conversation
 
 REMEMBERED_REASKS = 32
+LATELY_ANSWERED = 100  # threads
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +89,13 @@ async def find_question(conversations: Conversations, context: RequestContext, r
 async def _search(conversations: Conversations, context: RequestContext, ask_id: str) -> Conversation | None:
     store = conversations.store
     users = [*store.accounts.own_users(store.scope, context.caller), *([None] if store.accounts.uses_login else [])]
-    for flag in records.ask_flag(ask_id), records.REASKED:
-        entries = [e for user in users for e in await store.of_user(user, {flag: True}) if _ask(e.metadata, ask_id)]
+    searches: list[tuple[Metadata, int | None]] = [
+        ({records.ask_flag(ask_id): True}, None),
+        ({records.REASKED: True}, None),
+        ({records.REASKED: False}, LATELY_ANSWERED),  # so that whoever lost the race to answer is told so
+    ]
+    for wanted, limit in searches:
+        entries = [e for user in users for e in await store.of_user(user, wanted, limit) if _ask(e.metadata, ask_id)]
         if len(entries) > 1:
             raise BadInput("Several runs on this trace asked that: answer with extra=signal.payload['context']")
         if entries:

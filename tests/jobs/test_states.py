@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from cosmo_deerflow.errors import AlreadyAnswered
 from cosmo_deerflow.gateway.launch import Launch
 from cosmo_deerflow.jobs.sweeper import Sweeper
+from cosmo_deerflow.model.requests import JobRef, QuestionLink, Reply, RequestContext, ResultRequest, RunRequest
 from tests.harness.callers import until, unwrapped
 from tests.jobs.conftest import note, play
 
@@ -130,3 +132,17 @@ async def test_a_named_session_has_keys_budgets_detach_and_stop(standin, replica
     assert (await host.ok(action="stop", key="next"))["meta"]["stopped"] is True
     await asyncio.wait_for(host.ok("hi"), 10)  # the stopped question keeps the turn no longer
     assert [job["state"] for job in await host.jobs()] == ["completed", "cancelled", "failed"]
+
+
+async def test_a_late_answer_to_a_question_that_result_sent_is_already_answered(standin, replica):
+    host = await replica(standin)
+    handle = (await host("@ask"))["context"]["handle"]
+
+    async def send(request, asks=None, answers=None):
+        context = RequestContext(trace_id="t", link=QuestionLink(asks, answers, finalize=False))
+        return await host.neuron.service.handle(request, context)
+
+    await asyncio.gather(*(send(ResultRequest(JobRef(handle)), asks=signal) for signal in ("first", "second")))
+    assert unwrapped((await send(RunRequest(reply=Reply("blue")), "next", "first")).text) == "echo: blue"
+    with pytest.raises(AlreadyAnswered):
+        await send(RunRequest(reply=Reply("red")), "next", "second")
