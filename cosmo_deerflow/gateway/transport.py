@@ -65,10 +65,30 @@ def _translated(error: Exception, *, proxied: bool = False) -> httpx.TransportEr
     return httpx.ReadError("the connection was cut")
 
 
+class _PausedSockets:
+    """Sockets that are left unread. Those that resume at the same time share a timer."""
+
+    def __init__(self) -> None:
+        self._by_time: dict[float, list[asyncio.Transport]] = {}
+
+    def add(self, socket: asyncio.Transport, until: float) -> None:
+        socket.pause_reading()
+        if until not in self._by_time:
+            self._by_time[until] = []
+            asyncio.get_running_loop().call_at(until, self._resume, until)
+        self._by_time[until].append(socket)
+
+    def _resume(self, when: float) -> None:
+        for socket in self._by_time.pop(when):
+            if not socket.is_closing():
+                socket.resume_reading()
+
+
 class _Body(httpx.AsyncByteStream):
     """A response's body, in pieces as large as the socket gave them."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, paused: _PausedSockets) -> None:
+        self._paused = paused
         self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
@@ -81,16 +101,10 @@ class _Body(httpx.AsyncByteStream):
     def pause_until(self, when: float) -> None:
         connection = self._response.connection  # None once the whole body has come
         if connection and (socket := connection.transport) and socket.is_reading():
-            socket.pause_reading()
-            asyncio.get_running_loop().call_at(when, _resume, socket)
+            self._paused.add(socket, when)
 
     async def aclose(self) -> None:
         self._response.release()
-
-
-def _resume(socket: asyncio.Transport) -> None:
-    if not socket.is_closing():
-        socket.resume_reading()
 
 
 class AiohttpTransport(httpx.AsyncBaseTransport):
@@ -104,11 +118,12 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             raise BadSetting(f"deerflow_ca_file: {ca_file} is not a readable PEM file") from error
         self._proxy = str(proxy) if proxy else None
         self._sessions: dict[bool, aiohttp.ClientSession] = {}  # by whether they keep connections
+        self._paused = _PausedSockets()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def _session(self, *, pooled: bool) -> aiohttp.ClientSession:
         if self._loop is not asyncio.get_running_loop():  # a script may call under one `asyncio.run` after another
-            self._loop, self._sessions = asyncio.get_running_loop(), {}
+            self._loop, self._sessions, self._paused = asyncio.get_running_loop(), {}, _PausedSockets()
         if pooled not in self._sessions:
             keepalive_s = KEEPALIVE_S if pooled else None
             self._sessions[pooled] = aiohttp.ClientSession(
@@ -137,7 +152,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             )
         except (aiohttp.ClientError, OSError) as error:
             raise _translated(error, proxied=self._proxy is not None) from error
-        body = _Body(response)
+        body = _Body(response, self._paused)
         extensions = {PAUSE: body.pause_until}
         return httpx.Response(response.status, headers=response.raw_headers, stream=body, extensions=extensions)
 

@@ -89,6 +89,7 @@ class NeuronClient:
             yield driver
         finally:
             del self.traces[driver.trace_id]
+            driver.close()
 
     async def _route(self, signal: Signal) -> None:
         if self.probe:
@@ -114,6 +115,8 @@ class TaskDriver:
         self._heard_at = time.monotonic()
         self._signals: deque[Signal] = deque()
         self._waiter: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
 
     async def send(self, input: Mapping[str, JsonValue], meta: Mapping[str, JsonValue] | None = None) -> None:
         dendrite = self._neuron.dendrite
@@ -191,13 +194,21 @@ class TaskDriver:
         return None if self.lost_signals and isinstance(event, Text) else event
 
     async def _wait(self, timeout_s: float) -> None:
+        """May return early: a timer for each token would cost more than an idle turn now and then."""
         loop = asyncio.get_running_loop()
+        if self._timer is None or self._timer_at > time.monotonic() + timeout_s:
+            self.close()
+            self._timer, self._timer_at = loop.call_later(timeout_s, self._on_timer), time.monotonic() + timeout_s
         self._waiter = loop.create_future()
-        timer = loop.call_later(timeout_s, self._wake)
-        try:
-            await self._waiter
-        finally:
-            timer.cancel()
+        await self._waiter
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._wake()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
