@@ -170,7 +170,9 @@ class Sweeper:
     async def _close_flag(self, entry: IndexEntry) -> None:
         if not (conversation := await self._scope.store.read(entry.user, entry.thread_id)):
             await self._scope.store.delete(entry)
-        elif not any(job.state == "running" for job in records.jobs(conversation.metadata)):
+        elif running := [job.id for job in records.jobs(conversation.metadata) if job.state == "running"]:
+            await self._scope.store.mirror(conversation, *(records.JOB_PREFIX + job_id for job_id in running))
+        else:
             await self._scope.states.close_flag(conversation)
 
     async def _delete(self, entry: IndexEntry) -> None:

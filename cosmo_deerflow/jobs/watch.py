@@ -11,7 +11,7 @@ from cosmo_deerflow.jobs.scope import Scope
 from cosmo_deerflow.jobs.states import SETTLE_S, stored_error
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.events import Emit, Queued, RunStarted, ignore
-from cosmo_deerflow.runs import records
+from cosmo_deerflow.runs import claims, records
 from cosmo_deerflow.runs import run as runs
 from cosmo_deerflow.runs.questions import already_answered
 from cosmo_deerflow.runs.records import JobRecord
@@ -84,7 +84,7 @@ class JobWatch(JobFollower):
         return None
 
     async def _await_run(self, named: JobRecord) -> None:
-        said, metadata = False, self.conversation.metadata
+        said, is_flagged, metadata = False, False, self.conversation.metadata
         async for job in self.scope.states.watch(self.conversation, records.last_successor(metadata, named).id):
             self.record = job
             known = (
@@ -95,6 +95,9 @@ class JobWatch(JobFollower):
                 return
             if job.state not in ("queued", "running"):
                 raise stored_error(job) or ids.unknown_handle()
+            if job.state == "running" and job.updated < time.time() - claims.TTL_S and not is_flagged:
+                is_flagged = True  # its host died before the run began; this makes sure that a sweeper sees it
+                await self.scope.store.write(self.conversation, {records.OPEN: True})
             if job.state == "queued" and not said:
                 said = True
                 await self.emit([Queued()])

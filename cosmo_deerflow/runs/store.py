@@ -4,7 +4,6 @@ A search sees one DeerFlow user. So a conversation under a caller's own user has
 the service user, which repeats its jobs without their text. One under the login is its own index.
 """
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -95,15 +94,13 @@ class Store:
 
     async def make(self, conversation: Conversation) -> None:
         """Makes the thread. If it exists, its own metadata stands."""
-        making = conversation.gateway.create_thread(conversation.thread_id, _storable(conversation.metadata))
         if conversation.user:
             pointer = PointerRecord(user=conversation.user, thread_id=conversation.thread_id)
             index = _indexed(conversation.metadata) | {records.POINTER: pointer.dump()}
-            thread, _ = await asyncio.gather(
-                making, self.accounts.service.create_thread(_index_id(conversation), index)
-            )
-        else:
-            thread = await making
+            made = await self.accounts.service.create_thread(_index_id(conversation), index)
+            if any(made.metadata.get(key) != value for key, value in index.items()):  # a dead host's
+                await self.mirror(conversation, *conversation.metadata)
+        thread = await conversation.gateway.create_thread(conversation.thread_id, _storable(conversation.metadata))
         conversation.metadata = thread.metadata
 
     async def write(self, conversation: Conversation, metadata: Metadata) -> None:
@@ -113,14 +110,22 @@ class Store:
             await self.make(conversation)
             conversation.age = Age.UNUSED
         elif metadata:
+            # Sweepers see only the index. So it opens first and closes last, whenever a host may die.
+            opens = metadata.get(records.OPEN) is True
+            if opens:
+                await self._write_index(conversation, metadata)
             async with self._writing[conversation.thread_id]:  # of two PATCHes at once, 2.0 may lose one
                 await conversation.gateway.annotate(conversation.thread_id, _storable(metadata))
             conversation.metadata |= metadata
-            await self.mirror(conversation, *metadata)
+            if not opens:
+                await self._write_index(conversation, metadata)
 
     async def mirror(self, conversation: Conversation, *keys: str) -> None:
         """Brings those keys of the conversation's index up to date."""
-        if conversation.user and (indexed := _indexed({key: conversation.metadata.get(key) for key in keys})):
+        await self._write_index(conversation, {key: conversation.metadata.get(key) for key in keys})
+
+    async def _write_index(self, conversation: Conversation, metadata: Metadata) -> None:
+        if conversation.user and (indexed := _indexed(metadata)):
             await self.accounts.service.annotate(_index_id(conversation), indexed)
 
     async def delete(self, entry: IndexEntry) -> None:

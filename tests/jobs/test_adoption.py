@@ -148,3 +148,24 @@ async def test_a_note_to_erase_that_cannot_be_read_does_not_stop_the_housekeepin
         await host.neuron.service.runtime.accounts.service.create_thread("ce-later", later)
         await until(lambda: thread_id not in standin.threads, 10)
         await host.neuron.aclose()
+
+
+@pytest.mark.parametrize("writes", [1, 2])
+async def test_a_question_opens_again_if_its_host_dies_between_the_writes_of_an_answer(replica, writes):
+    async with StandInGateway(login=LOGIN, internal_token="token") as gateway, Proxy(gateway.url) as proxy:
+        dying = await replica(gateway, deerflow_url=proxy.url, deerflow_token="token")
+        heir = await replica(gateway, deerflow_token="token")
+        asked, seen = await dying("@ask", key="k"), []
+
+        def after_the_writes(request):
+            if len(seen) == writes and request.startswith((b"GET", b"POST", b"PATCH", b"DELETE")):
+                return Fault(forward=False)
+            if b'"state":"running"' in request:
+                seen.append(request)
+
+        proxy.choose = after_the_writes
+        assert (await dying.answer(asked, "Oslo"))["code"] == "UNREACHABLE"
+        again = await heir("@ask", key="k")
+        assert (await heir.answer(again, "@tokens 2"))["response"] == "w0 w1 "
+        assert len(gateway.runs) == 2
+        await asyncio.gather(dying.neuron.aclose(), heir.neuron.aclose())
