@@ -126,8 +126,16 @@ class AgentTarget:
     def __init__(self, link: NatsConnection, address: str) -> None:
         self._link = link
         self._address = address
+        self._search: asyncio.Task[RemoteAgent] | None = None
 
     async def find(self) -> RemoteAgent:
+        """Calls at once share one search: every agent answers each, and a burst of them outlasts the wait."""
+        if self._search is None or self._search.done():
+            self._search = asyncio.create_task(self._find())
+            self._search.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
+        return await asyncio.shield(self._search)
+
+    async def _find(self) -> RemoteAgent:
         """Unsigned: a signature would lend the host's identity to every user of DeerFlow."""
         return await RemoteAgent.find(await self._link.connect(), self._address, RECONNECT_S)
 
