@@ -36,7 +36,7 @@ async def test_one_host_holds_1000_runs_and_every_answer_is_exact(start_host, na
     with StandInProcess() as standin:
         host = psutil.Process((await start_host(standin, "--max-runs", 1000, "--max-queue", 0)).process.pid)
         async with calling(nats_server.url) as caller:
-            begun = [caller.begin(f"@tokens {5 + number % 3} 2") for number in range(1000)]
+            begun = [caller.begin(f"@tokens {5 + number % 3} 5") for number in range(1000)]
             await until(lambda: all(heard.text for heard, _ in begun))
             assert host.num_fds() > 1000 and (await caller.ask("one more")).code == 429
             assert (await caller.ask("/models")).error is None
