@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import IntEnum
-from typing import TypeVar
+from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOut
@@ -263,6 +263,25 @@ class InFlight:
 
     def reopen(self) -> None:
         self.stage, self._idle = Shutdown.NONE, asyncio.Event()
+
+
+class SharedCall(Generic[T]):
+    """A call whose result or failure is shared by all who ask while it runs. One who leaves does not end it."""
+
+    def __init__(self, call: Callable[[], Coroutine[object, object, T]]) -> None:
+        self._call = call
+        self._task: asyncio.Task[T] | None = None
+
+    async def __call__(self) -> T:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._call())
+            self._task.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
+        return await asyncio.shield(self._task)
+
+    async def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
 
 
 class BackgroundTasks:

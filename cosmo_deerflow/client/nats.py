@@ -1,6 +1,5 @@
 """The way to DeerFlow's Synadia agent."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
@@ -13,6 +12,7 @@ from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.client import keys
 from cosmo_deerflow.client.transport import OnEvent, follow
 from cosmo_deerflow.client.uploads import Upload, attached, inline_bytes, stored
+from cosmo_deerflow.concurrency import SharedCall
 from cosmo_deerflow.errors import BadSetting, BridgeError, Unreachable
 from cosmo_deerflow.model.requests import Request, RunRequest
 from cosmo_deerflow.model.results import Result
@@ -43,7 +43,7 @@ class NatsTransport:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._link = NatsConnection(nats_options(settings))
-        self._finding: asyncio.Task[RemoteAgent] | None = None
+        self._search = SharedCall(self._find)
         self._agent: RemoteAgent | None = None
         self._found_at = 0.0
         self._is_closed = False
@@ -55,9 +55,7 @@ class NatsTransport:
 
     async def aclose(self) -> None:
         self._is_closed, self._agent = True, None
-        if self._finding:
-            self._finding.cancel()
-            await asyncio.gather(self._finding, return_exceptions=True)
+        await self._search.cancel()
         await self._link.aclose()
 
     async def agent(self) -> RemoteAgent:
@@ -65,9 +63,7 @@ class NatsTransport:
         if self._is_closed:
             raise BridgeError("The Client is closed: use it, its jobs and their files within its `async with`")
         if self._agent is None or time.monotonic() - self._found_at > REDISCOVER_S:
-            if self._finding is None or self._finding.done():
-                self._finding = asyncio.create_task(self._find())
-            self._agent = await asyncio.shield(self._finding)
+            self._agent = await self._search()
         return self._agent
 
     async def host(self) -> RemoteAgent:

@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from synadia_ai.agents import Envelope
 
 from cosmo_deerflow.bus.connection import NatsConnection
+from cosmo_deerflow.concurrency import SharedCall
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import ignore
@@ -126,14 +127,11 @@ class AgentTarget:
     def __init__(self, link: NatsConnection, address: str) -> None:
         self._link = link
         self._address = address
-        self._search: asyncio.Task[RemoteAgent] | None = None
+        self._search = SharedCall(self._find)
 
     async def find(self) -> RemoteAgent:
         """Calls at once share one search: every agent answers each, and a burst of them outlasts the wait."""
-        if self._search is None or self._search.done():
-            self._search = asyncio.create_task(self._find())
-            self._search.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
-        return await asyncio.shield(self._search)
+        return await self._search()
 
     async def _find(self) -> RemoteAgent:
         """Unsigned: a signature would lend the host's identity to every user of DeerFlow."""
