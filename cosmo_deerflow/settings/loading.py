@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -144,11 +144,6 @@ def check_keywords(given: Iterable[str], also: Iterable[str] = ()) -> None:
     for name in given:
         if name not in known:
             raise BadSetting(f"There is no setting {quoted(name)}{nearest(name, known)}")
-
-
-def take_settings(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Removes the settings from an Axon's keyword arguments."""
-    return {name: keywords.pop(name) for name in list(keywords) if name in Settings.model_fields}
 
 
 def _from_environment() -> Layer:
