@@ -14,7 +14,7 @@ from .wire import USER, Refusal, reply
 
 LOGIN = "/api/v1/auth/login/local"
 SETUP_STATUS = "/api/v1/auth/setup-status"
-PUBLIC = ("/health", "/calls", LOGIN, SETUP_STATUS)
+PUBLIC = ("/health", "/calls", "/outage", LOGIN, SETUP_STATUS)
 SESSION_S = 7 * 24 * 3600
 LOCKOUT_FAILURES = 5
 LOCKOUT_S = 300

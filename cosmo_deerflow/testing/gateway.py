@@ -60,6 +60,10 @@ class StandInGateway(Options):
         """How many calls the lead agent and subagents made to the model with that text in a user message."""
         return self._store.count_model_calls(containing)
 
+    def outage(self, containing: str = "", status: int = 503) -> None:
+        """Make the provider fail the model calls with that text in a user message, until `status` is 0."""
+        self._store.outages[containing] = status
+
     def user_id(self, email: str) -> str:
         """The id of an account, as `Thread.user_id` and the owner header have it."""
         return self._auth.user_id(email)

@@ -19,6 +19,13 @@ async def calls(request: web.Request) -> web.Response:
     return reply(request.app[STORE].count_model_calls(request.query.get("with", "")))
 
 
+@routes.post("/outage")
+async def outage(request: web.Request) -> web.Response:
+    """Not DeerFlow's: `StandInGateway.outage` for a stand-in in another process."""
+    request.app[STORE].outages[request.query.get("with", "")] = int(request.query.get("status", 503))
+    return reply({})
+
+
 @routes.get("/api/features")
 async def features(request: web.Request) -> web.Response:
     options = request.app[STORE].options

@@ -49,8 +49,11 @@ class Model:
             self._out.message(answer)
             return answer
         sent = ModelInput(messages, self._tools, self._params, self._is_subagent)
-        context.store.model_calls.append(" ".join(text[:LOGGED_CHARS] for text in sent.user_texts))
-        self.reply = (await self._script.reply(sent) if self._script else None) or follow_directive(sent)
+        context.store.model_calls.append(said := " ".join(text[:LOGGED_CHARS] for text in sent.user_texts))
+        if status := max((status for text, status in context.store.outages.items() if text in said), default=0):
+            self.reply = Failure(status)
+        else:
+            self.reply = (await self._script.reply(sent) if self._script else None) or follow_directive(sent)
         return await call_model(self._out, self.reply, streamed=self._streamed)
 
     def written(self, answer: Json) -> dict[str, bytes]:

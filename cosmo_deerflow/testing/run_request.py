@@ -59,6 +59,9 @@ class RunRequest(BaseModel):
         messages = []
         for index, given in enumerate((self.input or {}).get("messages") or ()):
             raw: Json = {"type": "human", "content": given} if isinstance(given, str) else given
+            if isinstance(raw, dict) and raw.get("type") == "remove":
+                messages.append(message("remove", "", id=raw.get("id")))
+                continue
             kind = ROLES.get(str(raw.get("role", raw.get("type")))) if isinstance(raw, dict) else None
             if kind is None or not isinstance(raw.get("content"), str | list):
                 raise Refusal(400, f"Invalid message at input.messages[{index}]: needs a role and content")

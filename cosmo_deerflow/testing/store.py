@@ -30,6 +30,8 @@ class Store:
         self.mcp = McpTools(options)
         self.model_calls: list[str] = []
         """The user's side of each call that an agent made to the model."""
+        self.outages: dict[str, int] = {}
+        """The HTTP status with which the provider fails the calls that hold a text. With 0 it answers them."""
         self.script_errors: list[BaseException] = []
         self.stall: Stage | None = None
         """Where the next run stops and waits."""

@@ -113,3 +113,11 @@ async def test_a_threads_own_status_misleads_during_a_run_and_after_a_cancel(api
         pass
     assert (await api.json(thread))["status"] == "error"
     assert (await api.json(f"{thread}/state"))["next"] == {"2.0": [], "2.1": ["model"]}[api.version]
+
+
+async def test_a_run_whose_input_removes_a_failure_asks_the_model_again(api):
+    thread = await api.thread()
+    failure = (await api.run("@fail 401", thread)).answer
+    again = (await api.run([{"type": "remove", "id": failure["id"], "content": ""}], thread)).answer
+    assert again["id"] != failure["id"]
+    assert [message["id"] for message in await api.messages(thread) if message["type"] == "ai"] == [again["id"]]
