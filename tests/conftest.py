@@ -13,6 +13,7 @@ from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
 from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_TOKEN, REAL_URLS, TOKEN, GatewayAt
 from tests.harness.hosts import EmbeddedHost
+from tests.harness.postgres import PostgresServer
 from tests.harness.processes import Command, ForkedCommand, NatsServer, StandInProcess
 from tests.harness.signing import SigningNats, recent_nats_server
 
@@ -56,6 +57,25 @@ def signing_nats(nats_210):
     """A server with JetStream, whose NKey users `host`, `alice`, `bob` and `carol` share one account."""
     with SigningNats(nats_210) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def shared_postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_store(request, tmp_path):
+    """Makes the URL of an empty job store, in each database in turn."""
+    if request.param == "postgres":
+        return request.getfixturevalue("shared_postgres").new_database
+    return lambda: f"sqlite:///{tmp_path}/{secrets.token_hex(4)}.db"
+
+
+@pytest.fixture
+def job_store(new_store):
+    return new_store()
 
 
 @pytest.fixture

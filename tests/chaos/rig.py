@@ -26,6 +26,14 @@ async def eventually(look, timeout_s=60):
     return found
 
 
+def skewed(seconds, folder):
+    """The environment of a Python process whose clock is that far ahead."""
+    (own := folder / f"skew{seconds}").mkdir(exist_ok=True)
+    shift = f"import time\ntrue_time = time.time\ntime.time = lambda: true_time() + {seconds}\n"
+    (own / "sitecustomize.py").write_text(shift)
+    return {"PYTHONPATH": str(own)}
+
+
 @contextmanager
 def nats_cluster(program, size=3):
     ports = [free_port() for _ in range(size)]

@@ -45,6 +45,12 @@ def order(*steps, sleep=0, **options):
     return made
 
 
+def spender(**options):
+    """About 115 tokens a second, for 45 s."""
+    notes = [{"description": "x", "path": f"/mnt/user-data/workspace/{n}", "content": "x"} for n in range(45)]
+    return order(*({"calls": [["write_file", note]], "sleep": 1} for note in notes), **options)
+
+
 def work(name="a", seconds=0, sleep=0):
     """A step that calls the counted tool, which takes `seconds`."""
     return {"calls": [["bench_work", {"word": f"MARK {name}", "seconds": seconds}]], "sleep": sleep}

@@ -7,17 +7,11 @@ import pytest
 
 from tests.chaos.rig import eventually
 from tests.chaos.routes import ROUTES
-from tests.chaos.scripts import order, work
+from tests.chaos.scripts import order, spender, work
 from tests.harness.callers import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 ADOPTION_S = 30
-
-
-def spender(**options):
-    """About 115 tokens a second, for a minute."""
-    notes = [{"description": "x", "path": f"/mnt/user-data/workspace/{n}", "content": "x"} for n in range(45)]
-    return order(*({"calls": [["write_file", note]], "sleep": 1} for note in notes), **options)
 
 
 @pytest.mark.parametrize("signal", ["kill", "terminate"])

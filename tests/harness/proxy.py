@@ -23,6 +23,7 @@ class Fault:
     reply: bytes = b""
     keep_open: bool = False  # with no `forward`: the connection goes on after `reply`, as a worker's does
     delay_s: float = 0  # before the request is sent on, by which time its client may have been cut off
+    hold_s: float = 0  # the request is that slow, and arrives even if its client has died. Its answer passes
 
 
 def http(status, body=b"<html>nginx</html>", kind="text/html"):
@@ -78,6 +79,13 @@ class Proxy:
                 self.connection = number
                 if fault is None and (fault := self._fault_for(data)):
                     self.faults += 1
+                    if fault.hold_s:
+                        data += await _rest(client_reader)
+                        await asyncio.sleep(fault.hold_s)
+                        upstream.write(data)
+                        fault = None
+                        await asyncio.sleep(0.5)  # for the server to read it, before a dead client's end is passed on
+                        continue
                     if fault.keep_open:
                         client.write(fault.reply.replace(b"Connection: close\r\n", b""))
                         fault = None

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import json
 import secrets
 from contextlib import AsyncExitStack
@@ -93,6 +94,22 @@ def note(number, **reply):
     """A reply that makes one tool call."""
     arguments = {"description": "note", "path": f"/mnt/user-data/workspace/n{number}.txt", "content": "x"}
     return {"calls": [["write_file", arguments]], **reply}
+
+
+def present(name, content):
+    """The replies that write a file and present it."""
+    path = f"/mnt/user-data/outputs/{name}"
+    # DeerFlow 2.1 lets a model overwrite only a file that it has read.
+    calls = [
+        ["read_file", {"description": "read", "path": path}],
+        ["write_file", {"description": "write", "path": path, "content": content}],
+        ["present_files", {"filepaths": [path]}],
+    ]
+    return [{"calls": [call]} for call in calls]
+
+
+def contents(reply):
+    return {file["filename"]: base64.b64decode(file["content"]).decode() for file in reply["meta"]["artifacts"]}
 
 
 def question(text, **reply):

@@ -50,3 +50,11 @@ async def test_threads_without_jobs_do_not_crowd_jobs_off_a_page(standin, replic
         with pytest.raises(BadInput):
             await send(host, RunRequest("hi", model="none-such"))
     assert [job.id for job in (await send(host, ListRequest(limit=3))).jobs] == made[::-1]
+
+
+async def test_a_burst_through_replicas_passes_daily_tokens_by_one_call_for_each_of_four_jobs(standin, replica):
+    hosts = [await replica(standin, callers=alice(daily_tokens=300)) for _ in range(3)]
+    sends = (send(hosts[number % 3], RunRequest("@sleep 0.3")) for number in range(12))
+    replies = await asyncio.gather(*sends, return_exceptions=True)
+    assert 4 <= standin.model_calls() <= 2 + 4  # a call takes some 105 tokens, so two leave the caller below 300
+    assert sum(isinstance(reply, BudgetExceeded) for reply in replies) == 12 - standin.model_calls()
