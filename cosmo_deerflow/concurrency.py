@@ -15,8 +15,8 @@ from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOu
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-OnWait = Callable[[asyncio.Future[bool]], Awaitable[None]]
-"""Called when a caller must wait, with a future that is done when the wait is over."""
+OnWait = Callable[[asyncio.Future[bool] | None], Awaitable[None]]
+"""Called when a caller must wait. A Limiter gives a future that is done when the wait is over."""
 FAREWELL_S = 3  # for interrupted work to tell its callers
 MAX_WAITING_BYTES = 128 << 20
 REMEMBERED_OWNERS = 4096
@@ -52,9 +52,12 @@ class Limiter:
         self._turns = itertools.count(1)
         self._closed = False
 
-    def try_acquire(self, owner: str = "") -> bool:
+    def check_open(self) -> None:
         if self._closed:
             raise draining()
+
+    def try_acquire(self, owner: str = "") -> bool:
+        self.check_open()
         if self.taken >= self.size:
             return False
         self.overdraw()
@@ -95,7 +98,9 @@ class Limiter:
         self.taken -= 1
 
     @asynccontextmanager
-    async def hold(self, on_wait: OnWait | None = None, *, owner: str = "", size: int = 0) -> AsyncIterator[None]:
+    async def hold(
+        self, on_wait: OnWait | None = None, *, owner: str = "", size: int | None = 0
+    ) -> AsyncIterator[None]:
         await self.acquire(on_wait, owner=owner, size=size)
         try:
             yield
@@ -289,6 +294,10 @@ class BackgroundTasks:
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[object]] = set()
+
+    def __bool__(self) -> bool:
+        """Whether any is going. None is after the event loop that they were on has ended."""
+        return bool(self._tasks)
 
     def spawn(self, work: Coroutine[object, object, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))

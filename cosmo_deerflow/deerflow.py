@@ -10,8 +10,8 @@ from cosmonapse.glia import current_caller_gate
 
 from cosmo_deerflow import __version__
 from cosmo_deerflow.bus.connection import NatsConnection
-from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import BridgeError, TooLarge
+from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Text
@@ -23,7 +23,6 @@ from cosmo_deerflow.model.requests import (
 )
 from cosmo_deerflow.model.results import Answer, Result
 from cosmo_deerflow.model.tool_calls import refuse_tool_call
-from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import slug
 from cosmo_deerflow.settings.keywords import AllKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
@@ -76,7 +75,7 @@ class ServiceNeuron(TextNeuron):
         self.service.stopped(trace_id)
 
     async def aclose(self) -> None:
-        await self.service.drain()
+        await self.service.aclose()
         await self.service.runtime.aclose()
 
     async def _reply(self, input: Mapping[str, object], fetched: object, task: TaskContext) -> Json:
@@ -90,7 +89,7 @@ class ServiceNeuron(TextNeuron):
             await self.service.start()
             request = _read(input, fetched, task, is_repair=earlier is not None)
         except BridgeError as error:
-            self.service.runtime.report_failure(task.trace_id, context.caller, error)
+            self.service.runtime.reports.failure(task.trace_id, context.caller, error)
             raise
         before = read_result(request, earlier) if earlier else None
         if earlier and isinstance(request, RunRequest) and isinstance(before, Answer):
@@ -184,8 +183,7 @@ class DeerFlowNeuron(ServiceNeuron):
     ) -> None:
         self._settings = loaded = load_settings(settings, config_file)
         self._nats = NatsConnection(loaded)  # connects only for objects or the queue
-        bucket = Bucket(loaded.object_store, self._nats.connect) if loaded.object_store else None
-        self._runtime = Runtime(loaded, bucket, self._nats.connect)
+        self._runtime = Runtime(loaded, self._nats.connect)
         super().__init__(self._service(f"neuron.{scope}", scope), stated_limit(max_signal_bytes))
 
     async def __aenter__(self) -> Self:
@@ -223,10 +221,10 @@ class DeerFlowAxon(StreamingAxon):
         self._scope = scope
         self.neuron = DeerFlowNeuron(scope=scope or "", config_file=config_file, neuron_id=neuron_id, **settings)
         super().__init__(neuron_id=neuron_id, neuron=self.neuron, **axon_defaults() | axon)
-        self.on_connect(lambda _: self.neuron.service.start())
 
     def attach_to(self, dendrite: Dendrite) -> None:
         super().attach_to(dendrite)
         if not self._scope:
             scope = namespace_scope(dendrite.namespace, self.neuron_id)
             self.neuron.service = self.neuron._service(scope, dendrite.namespace)
+        self._jobs = self.neuron.service

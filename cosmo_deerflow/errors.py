@@ -193,6 +193,10 @@ class Unreachable(BridgeError):
     recoverable = True
 
 
+class StoreFailed(Unreachable):
+    """The job store is away, locked, full, unwritable, corrupt, or newer than this release."""
+
+
 class PartLost(BridgeError):
     """Part of a reply was lost on its way."""
 
@@ -254,6 +258,8 @@ class BadOutput(BridgeError):
     code = "BAD_OUTPUT"
 
 
+WAY_BROKE = Unreachable | GatewayError | LoginFailed | ShuttingDown | StopFailed
+"""After these errors the run itself may be whole, or still going."""
 _CLASSES: dict[str, type[BridgeError]] = {kind.code: kind for kind in BridgeError.__subclasses__()}
 _CODES: dict[str, ErrorCode] = {code: code for code in get_args(ErrorCode)}
 MAX_RELAYED_CHARS = 4000

@@ -34,6 +34,14 @@ def _own_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _own_store(tmp_path_factory, monkeypatch):
+    """Hosts of one test share a job store, however each reaches its Gateway."""
+    monkeypatch.setenv(
+        "COSMO_DEERFLOW_JOB_STORE", f"sqlite:///{tmp_path_factory.getbasetemp()}/{secrets.token_hex(6)}.db"
+    )
+
+
 @pytest.fixture(scope="session")
 def shared_nats():
     with NatsServer("-js") as server:

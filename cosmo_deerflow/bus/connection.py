@@ -122,8 +122,8 @@ class NatsConnection:
         with suppress(OSError, nats_errors.Error):
             if self.nc.is_connected:
                 await confirm(self.nc)
-        with suppress(OSError, nats_errors.Error):
-            await self.nc.close()
+        # If the server has just died, `close` raises the cancellation of nats-py's own task. `gather` returns that.
+        await asyncio.gather(self.nc.close(), return_exceptions=True)
 
     async def _on_error(self, error: Exception) -> None:
         if not self._connected:

@@ -1,7 +1,7 @@
 """One subject's part of a JetStream stream, which several hosts' subjects may share."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from nats import errors as nats_errors
@@ -49,19 +49,6 @@ class Stream:
             except js_errors.NoStreamResponseError:
                 await self.open()
                 await jetstream.publish(subject, data, TIMEOUT_S, self.name, headers)
-
-    async def read(self, subject: str, sequence: int) -> tuple[int, bytes] | None:
-        """The subject's first message from `sequence` on, with its number."""
-        async with self._opened() as jetstream:
-            with suppress(js_errors.NotFoundError):
-                message = await jetstream.get_msg(self.name, sequence, subject, next=True)
-                return message.seq or 0, message.data or b""
-        return None
-
-    async def delete(self, sequence: int) -> None:
-        async with self._opened() as jetstream:
-            with suppress(js_errors.APIError):  # another replica has
-                await jetstream.delete_msg(self.name, sequence)
 
     async def _make(self, jetstream: JetStreamContext) -> None:
         try:

@@ -25,7 +25,13 @@ from cosmo_deerflow.testing import StandInGateway
 
 DEERFLOW_SETTINGS = (*GatewaySettings.model_fields, "model", "assistant")
 # All the prompts are one person's, so DeerFlow's memory carries nothing from one caller to another.
-OWN_SETTINGS = {"owner": "demo", "namespace": "demo", "shared_memory": True, "drain_s": 0}
+OWN_SETTINGS = {
+    "owner": "demo",
+    "namespace": "demo",
+    "shared_memory": True,
+    "drain_s": 0,
+    "job_store": "sqlite:///:memory:",
+}
 CHECK_S = 5
 
 

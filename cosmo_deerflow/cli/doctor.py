@@ -16,7 +16,7 @@ from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreacha
 from cosmo_deerflow.gateway.http import HttpStatusError
 from cosmo_deerflow.host import checks
 from cosmo_deerflow.host.process import Process
-from cosmo_deerflow.runs.runtime import Runtime
+from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.settings.agent import require_owner
 from cosmo_deerflow.settings.loading import config_path
 
@@ -116,10 +116,11 @@ async def examine(flags: Mapping[str, object], synadia: bool = True) -> Report:
                 report.note("owner_configured", error)
         neuron = checks.serves_neuron(settings, synadia=synadia)
         async with AsyncExitStack() as stack:
-            await _check_bus(report, Process(settings, stack), synadia)
-            timeout_s = min(settings.deerflow_timeout_s, TIMEOUT_S)
-            runtime = Runtime(settings.model_copy(update={"deerflow_timeout_s": timeout_s}))
-            stack.push_async_callback(runtime.gateway.aclose)
+            process, timeout_s = Process(settings, stack), min(settings.deerflow_timeout_s, TIMEOUT_S)
+            runtime = Runtime(settings.model_copy(update={"deerflow_timeout_s": timeout_s}), process.nats)
+            stack.push_async_callback(runtime.aclose)
+            await _check_bus(report, process, synadia)
+            await report.check("job_store", runtime.database.check())
             await _check_deerflow(report, runtime, checks.needs_privacy(settings, synadia=synadia, neuron=neuron))
     except BadSetting as error:
         report.note("config", error)
@@ -141,7 +142,7 @@ def _show_table(report: Report) -> None:
 @click.option("--synadia/--no-synadia", default=True, help="With --no-synadia, check for serving only the Neuron.")
 @setting_flags()
 def doctor(synadia: bool, **flags: object) -> int:
-    """Check the settings, NATS, DeerFlow and the login. Exits 1 unless all hold."""
+    """Check the settings, NATS, the job store, DeerFlow and the login. Exits 1 unless all hold."""
     report = asyncio.run(examine(flags, synadia))
     ok = not report.problems
     if sys.stdout.isatty():

@@ -1,5 +1,6 @@
 """The command group. A command's module is imported only when it runs."""
 
+import keyword
 import sys
 from importlib import import_module
 
@@ -12,6 +13,7 @@ COMMANDS = (
     "start",
     "doctor",
     "configure",
+    "import",
     "demo",
     "ask",
     "chat",
@@ -34,7 +36,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"cosmo_deerflow.cli.{cmd_name}"), cmd_name)
+        name = cmd_name + "_" * keyword.iskeyword(cmd_name)
+        command: click.Command = getattr(import_module(f"cosmo_deerflow.cli.{name}"), name)
         return command
 
 

@@ -2,6 +2,7 @@
 
 import getpass
 import logging
+from collections.abc import Mapping
 
 import click
 from pydantic import SecretStr
@@ -13,12 +14,22 @@ from cosmo_deerflow.host.host import Host
 from cosmo_deerflow.host.local_nats import claimed_store, local_nats
 from cosmo_deerflow.host.process import Process, serve
 from cosmo_deerflow.settings.agent import require_owner, slug
-from cosmo_deerflow.settings.loading import state_folder
+from cosmo_deerflow.settings.loading import Settings, default_job_store, state_folder
 
 log = logging.getLogger(__name__)
 
 NATS_PORT = 4222
 LOCAL_JOB_QUEUE = "DEERFLOW_JOBS"
+
+
+def go_local(settings: Settings, flags: Mapping[str, object]) -> None:
+    """Changes the settings as `--local` does."""
+    if flags["nats_url"] or flags["nats_context"]:
+        raise BadSetting("--local runs its own NATS: leave out --nats-url and --nats-context")
+    settings.owner = settings.owner or slug(getpass.getuser()) or "local"
+    settings.shared_memory = True
+    settings.job_queue = settings.job_queue or LOCAL_JOB_QUEUE
+    settings.job_store = settings.job_store or SecretStr(default_job_store(settings))
 
 
 @click.command()
@@ -29,11 +40,7 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
     """Serve DeerFlow as a Synadia agent and, with a namespace or a Synapse, as a Neuron."""
     settings = settings_from(flags)
     if local:
-        if flags["nats_url"] or flags["nats_context"]:
-            raise BadSetting("--local runs its own NATS: leave out --nats-url and --nats-context")
-        settings.owner = settings.owner or slug(getpass.getuser()) or "local"
-        settings.shared_memory = True
-        settings.job_queue = settings.job_queue or LOCAL_JOB_QUEUE
+        go_local(settings, flags)
     if synadia:
         require_owner(settings)
 
@@ -43,7 +50,7 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
             url = await process.stack.enter_async_context(local_nats(NATS_PORT, store=store))
             settings.nats_url = SecretStr(url)
             settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
-            log.info("NATS is at %s and keeps the job queue in %s", url, store)
+            log.info("NATS is at %s and keeps its streams in %s", url, store)
         if settings.tools_port:  # up before DeerFlow's first run, and closed after the last has drained
             from cosmo_deerflow.tools.server import serve_tools
 

@@ -5,6 +5,7 @@ import io
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from typing import IO, TypeVar, Unpack
 from urllib.parse import quote
 
@@ -17,6 +18,7 @@ from cosmo_deerflow.gateway import wire
 from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, Arguments, Http, HttpStatusError, TransportError, close
 from cosmo_deerflow.gateway.names import stored_name
 from cosmo_deerflow.gateway.transport import NEW_CONNECTION, PAUSE
+from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,11 @@ class Piece:
     data: bytes
     size: int  # of the whole file
     etag: str | None
+    modified: float = 0  # to the second, by DeerFlow's clock
+
+
+class FileForbidden(GatewayError):
+    """DeerFlow, or its proxy, will not serve a file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +128,9 @@ class Gateway:
     async def models(self) -> list[wire.Model]:
         return (await self._json(wire.Models, "GET", "/api/models")).models
 
+    async def email(self) -> str:
+        return (await self._json(wire.Account, "GET", "/api/v1/auth/me")).email
+
     async def memory_config(self) -> wire.MemoryConfig:
         return await self._json(wire.MemoryConfig, "GET", "/api/memory/config")
 
@@ -163,16 +173,16 @@ class Gateway:
 
     async def search(
         self, metadata: Mapping[str, object], status: str | None = None, *, limit: int | None = None
-    ) -> list[wire.ListedThread]:
+    ) -> list[wire.Thread]:
         """The threads whose metadata has these values, the most recently updated first."""
-        found: dict[str, wire.ListedThread] = {}  # an update between two pages can repeat a row
+        found: dict[str, wire.Thread] = {}  # an update between two pages can repeat a row
         offset = 0
         while size := SEARCH_PAGE if limit is None else min(SEARCH_PAGE, limit - len(found)):
             body = {"metadata": metadata, "status": status, "limit": size, "offset": offset}
             page = await self._json(list[msgspec.Raw], "POST", "/api/threads/search", json=body)
             for row in page:
                 try:
-                    thread = self._decoded(wire.ListedThread, row)
+                    thread = self._decoded(wire.Thread, row)
                     found.setdefault(thread.thread_id, thread)
                 except GatewayError:
                     log.warning("DeerFlow listed a thread that cannot be read, which is passed over")
@@ -229,9 +239,10 @@ class Gateway:
     async def cancel(self, thread_id: str, run_id: str) -> None:
         await self.http.request("POST", f"{_run(thread_id, run_id)}/cancel?wait=true", headers=NEW_CONNECTION)
 
-    async def start_run(self, thread_id: str, body: Mapping[str, object]) -> Stream:
-        """Sent once: a repeat would start a second run."""
-        return await self._stream("POST", f"{_thread(thread_id)}/runs/stream", json=body)
+    async def start_run(self, thread_id: str, body: Mapping[str, object], tag: str = "") -> Stream:
+        """Sent once: on a Gateway that does not know `Idempotency-Key`, a repeat would start a second run."""
+        headers = {"Idempotency-Key": tag} if tag else {}
+        return await self._stream("POST", f"{_thread(thread_id)}/runs/stream", json=body, headers=headers)
 
     async def join(self, thread_id: str, run_id: str, after: str | None, timeout_s: float | None) -> Stream:
         headers = NEW_CONNECTION | ({"Last-Event-ID": after} if after else {})
@@ -249,16 +260,16 @@ class Gateway:
     async def upload_names(self, thread_id: str) -> list[str]:
         return list(await self._uploads(thread_id))
 
-    async def _uploads(self, thread_id: str) -> dict[str, wire.Upload]:
+    async def _uploads(self, thread_id: str) -> dict[str, Upload]:
         listed = await self._unless_missing(wire.Uploads, "GET", f"{_thread(thread_id)}/uploads/list")
         return {file.filename: file for file in listed.files} if listed else {}
 
-    async def upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[wire.Upload]:
+    async def upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[Upload]:
         """Stores the files, in their order, by as many requests as DeerFlow's limits call for."""
         limits = None
         if len(files) > 1:
             limits = await self._unless_missing(wire.UploadLimits, "GET", f"{_thread(thread_id)}/uploads/limits")
-        stored: list[wire.Upload] = []
+        stored: list[Upload] = []
         for batch in _batches(files, limits or wire.UploadLimits()):
             stored += await self._upload(thread_id, batch)
         if any(upload.markdown_file for upload in stored):
@@ -267,7 +278,7 @@ class Gateway:
                 upload.converted = listed.get(upload.markdown_file or "")
         return stored
 
-    async def _upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[wire.Upload]:
+    async def _upload(self, thread_id: str, files: Mapping[str, IO[bytes]]) -> list[Upload]:
         parts = [("files", (name, file)) for name, file in files.items()]
         try:
             stored = await self._json(wire.Uploads, "POST", f"{_thread(thread_id)}/uploads", files=parts)
@@ -306,7 +317,7 @@ class Gateway:
                 return None
             if error.status == 403:
                 name = quoted(path.rpartition("/")[2])
-                raise GatewayError(
+                raise FileForbidden(
                     f"DeerFlow or its proxy forbids the file {name} (HTTP 403): {error.detail}"
                 ) from error
             raise
@@ -319,4 +330,5 @@ class Gateway:
         finally:
             await close(response)
         size = int(response.headers["content-range"].rpartition("/")[2]) if ranged else position
-        return Piece(bytes(data), size, response.headers.get("etag"))
+        modified = parsedate_tz(response.headers.get("last-modified"))
+        return Piece(bytes(data), size, response.headers.get("etag"), mktime_tz(modified) if modified else 0)

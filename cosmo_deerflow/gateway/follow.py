@@ -123,10 +123,15 @@ class Follower:
         """The normalised URLs that this turn's tools returned or fetched. 2.1 shows subagents' too."""
         return self._turn.seen.urls
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The paths that this turn has presented."""
+        return tuple(self._turn.files)
+
     def so_far(self) -> Outcome:
         """The text and files that have been read."""
         turn = self._turn
-        return Outcome(turn.answer, None, tuple(turn.files), turn.title, self.lead_usage, self.usage)
+        return Outcome(turn.answer, None, self.files, turn.title, self.lead_usage, self.usage)
 
     async def salvage(self) -> Outcome:
         """As `so_far`, with what the thread's state holds of a run that was stopped or failed. It emits nothing."""

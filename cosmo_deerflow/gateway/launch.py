@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from cosmo_deerflow.errors import BadInput, BridgeError, Busy, StopFailed, Unreachable
+from cosmo_deerflow.errors import BadInput, BridgeError, Busy, NotFound, StopFailed
 from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.http import RETRY_DELAYS_S, HttpStatusError, TransportError
 from cosmo_deerflow.gateway.wire import RunInfo
@@ -18,67 +18,67 @@ CANCEL_DELAYS_S = (0, *[0.05] * 20, 0.5, 1, 1.5)
 
 
 class Launch:
-    """The start of one run. `is_ours` knows the run by a tag in its metadata: the Gateway has no idempotency key."""
+    """The start of the run that has `tag`, which `is_ours` finds in its metadata.
 
-    def __init__(self, gateway: Gateway, thread_id: str, is_ours: Callable[[RunInfo], bool]) -> None:
-        self.thread_id = thread_id
+    A request that got no answer is sent again only after `look_s` of looking for its run.
+    """
+
+    def __init__(
+        self, gateway: Gateway, thread_id: str, tag: str, is_ours: Callable[[RunInfo], bool], look_s: float = 0
+    ) -> None:
         self.run_id: str | None = None
-        self._gateway = gateway
-        self._is_ours = is_ours
         self.may_exist = False
+        self._gateway = gateway
+        self._thread_id = thread_id
+        self._tag = tag
+        self._is_ours = is_ours
+        self._look_s = max(look_s, LOOK_S)
 
-    async def start(self, body: Mapping[str, object]) -> Stream | None:
+    async def start(self, body: Mapping[str, object], before_each: Callable[[], Awaitable[None]]) -> Stream | None:
         """Sets `run_id`. Returns the run's stream, unless that was lost and must be joined."""
         delays_s = list(RETRY_DELAYS_S)
         while True:
+            await before_each()
             earlier_may_exist, self.may_exist = self.may_exist, True
             try:
-                stream = await self._gateway.start_run(self.thread_id, body)
-                self.run_id = stream.run_id
+                stream = await self._gateway.start_run(self._thread_id, body, self._tag)
+                self.run_id = stream.run_id or None
                 if self.run_id:
                     return stream
                 await stream.aclose()
                 raise TransportError("DeerFlow's proxy dropped the Content-Location header", sent=True, timed_out=True)
             except TransportError as error:
                 self.may_exist = earlier_may_exist or error.sent
-                if error.sent and await self._look(LOOK_S):
+                if error.sent and await self._look(LOOK_S if error.timed_out else self._look_s):
                     return None
                 if error.timed_out or not delays_s:  # after a timeout the request may still be on its way
                     raise
             except HttpStatusError as error:
-                self.may_exist = earlier_may_exist or error.status >= 500
-                if self.may_exist and await self._look(0):
+                if (error.status == 409 or error.status >= 500) and (run_id := await self._look(0)):
                     if error.status == 409:
                         return None
-                    await self.cancel()  # 2.0 leaves a run that never starts, and blocks the thread
+                    await cancel_run(self._gateway, self._thread_id, run_id)  # on 2.0 it would block the thread
+                self.may_exist = earlier_may_exist
                 raise _refusal(error) from error
             await asyncio.sleep(delays_s.pop(0))
 
-    async def cancel(self) -> None:
-        """Cancels whatever `start` began, even if it was interrupted before it learnt the run's id."""
-        try:
-            if self.run_id is None and self.may_exist:
-                await self._look(LOOK_S)
-        except Unreachable as error:
-            raise StopFailed(f"The run could not be stopped, and may go on: {error}") from error
-        if self.run_id:
-            await cancel_run(self._gateway, self.thread_id, self.run_id)
-
-    async def _look(self, seconds: float) -> bool:
+    async def _look(self, seconds: float) -> str | None:
         until = time.monotonic() + seconds
         while True:
             last_look = time.monotonic() >= until
             try:
-                for run in await self._gateway.runs(self.thread_id):
+                for run in await self._gateway.runs(self._thread_id):
                     if self._is_ours(run):
                         self.run_id = run.run_id
-                        return True
-            except Unreachable as error:
+                        return self.run_id
+            except TransportError as error:
                 if last_look:
                     error.then("It is not known whether the run started")
                     raise
+                if not error.sent:  # nothing listens, so what took the request has died
+                    until = min(until, time.monotonic() + LOOK_S)
             if last_look:
-                return False
+                return None
             await asyncio.sleep(LOOK_EVERY_S)
 
 
@@ -86,9 +86,15 @@ def busy() -> Busy:
     return Busy("The conversation is busy with another run: wait for it, or stop it")
 
 
+def thread_gone() -> NotFound:
+    return NotFound("No such conversation: its thread was deleted in DeerFlow")
+
+
 def _refusal(error: HttpStatusError) -> BridgeError:
     if error.status == 409:
         return busy()
+    if error.status == 404:
+        return thread_gone()
     if error.status in (400, 413):
         return BadInput(f"DeerFlow refused the prompt (HTTP {error.status}): {error.detail}")
     return error

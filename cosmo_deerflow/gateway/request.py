@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.gateway.wire import Checkpoint, JsonObject, Upload
+from cosmo_deerflow.gateway.wire import Checkpoint, JsonObject
+from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.requests import ChatMessage, RunOptions
 
 # DeerFlow's default of 100 steps ends a run after about ten tool rounds. By default 2.1 allows no more than this.
@@ -23,15 +24,21 @@ def run_body(
     options: RunOptions,
     metadata: Mapping[str, object],
     checkpoint: Checkpoint | None = None,
+    notes: JsonObject | None = None,
 ) -> dict[str, object]:
-    """A run on `prompt`. `checkpoint` is where the thread stands, if it has had a run."""
-    message: JsonObject = {"type": "human", "content": prompt}
+    """A run on `prompt`. `checkpoint` is where the thread stands, if it has had a run. `notes` are stored with
+    the message, and the model does not see them."""
+    notes = dict(notes or {})
     if uploads:  # without this, 2.1 does not tell the model about them
         files = (file for upload in uploads for file in (upload, upload.converted) if file)
-        message["additional_kwargs"] = {
-            "files": [{"filename": file.filename, "size": file.size, "path": file.virtual_path} for file in files]
-        }
+        notes["files"] = [{"filename": file.filename, "size": file.size, "path": file.virtual_path} for file in files]
+    message: JsonObject = {"type": "human", "content": prompt, **({"additional_kwargs": notes} if notes else {})}
     return resume_body({"messages": [*_pinned(checkpoint), *map(_earlier, history), message]}, options, metadata)
+
+
+def without(message_id: str) -> JsonValue:
+    """The `input` of a run that takes a message out of the thread, and goes on from those before it."""
+    return {"messages": [{"type": "remove", "id": message_id, "content": ""}]}
 
 
 def resume_body(input: JsonValue, options: RunOptions, metadata: Mapping[str, object]) -> dict[str, object]:

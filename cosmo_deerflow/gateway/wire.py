@@ -3,12 +3,13 @@
 msgspec passes over such fields without building them, and they are most of every frame and state.
 """
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
 
+from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.usage import Usage
 
 if TYPE_CHECKING:
@@ -39,6 +40,12 @@ def split_content(content: Content) -> tuple[str, str]:
         elif isinstance(summary := block.get("summary"), list):  # the Responses API
             reasoning += (str(part.get("text") or "") for part in summary if isinstance(part, dict))
     return "".join(text), "".join(reasoning)
+
+
+def unix_time(stamp: str) -> float:
+    """0 for a time that is not given. One with no zone has come through SQLite, and is in UTC."""
+    when = datetime.fromisoformat(stamp or "1970-01-01")
+    return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
 
 
 class Ignored(Struct):
@@ -185,23 +192,8 @@ class Thread(Struct, kw_only=True):
 
     thread_id: str
     metadata: JsonObject = {}
-
-
-class Titled(Struct, kw_only=True):
-    """All that a search gives of a thread's state."""
-
-    title: str | None = None
-
-
-class ListedThread(Thread, kw_only=True):
-    """A thread as a search gives it."""
-
-    updated_at: datetime
-    values: Titled | None = None
-
-    @property
-    def title(self) -> str | None:
-        return self.values.title if self.values else None
+    created_at: str = ""
+    updated_at: str = ""
 
 
 class RunInfo(Struct, kw_only=True):
@@ -211,6 +203,8 @@ class RunInfo(Struct, kw_only=True):
     status: str
     metadata: JsonObject = {}
     stop_reason: str | UnsetType | None = UNSET  # 2.0 has no such field
+    created_at: str = ""
+    updated_at: str = ""
     total_input_tokens: int = 0
     total_output_tokens: int = 0
     total_tokens: int = 0
@@ -256,16 +250,6 @@ class JournalEntry(Struct, kw_only=True):
     metadata: JsonObject = {}
 
 
-class Upload(Struct, kw_only=True):
-    """A file in a thread's uploads, with the Markdown that DeerFlow `converted` it to."""
-
-    filename: str
-    size: int = 0
-    virtual_path: str = ""
-    markdown_file: str | None = None
-    converted: "Upload | None" = None
-
-
 class Uploads(Struct, kw_only=True):
     """The reply to an upload, or a thread's list of them."""
 
@@ -277,6 +261,12 @@ class UploadLimits(Struct, kw_only=True):
 
     max_files: int = 10
     max_total_size: int = 100 << 20
+
+
+class Account(Struct, kw_only=True):
+    """Whoever is logged in."""
+
+    email: str
 
 
 class Model(Struct, kw_only=True):

@@ -9,7 +9,7 @@ from nats import errors as nats_errors
 from cosmo_deerflow.bus.connection import NatsConnection, confirm
 from cosmo_deerflow.errors import BadSetting, BridgeError, nearest, quoted
 from cosmo_deerflow.host.process import Process
-from cosmo_deerflow.runs.runtime import Runtime
+from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.settings.loading import Settings
 
 CROSSING_S = 0.3
@@ -73,7 +73,7 @@ async def require_jetstream(link: NatsConnection) -> None:
 
 
 async def require_search(runtime: Runtime) -> None:
-    """Lists, open questions, deadlines and clean-up all find their threads by metadata."""
+    """An import, and a named session, find their threads by metadata."""
     gateway, thread_id = runtime.accounts.service, f"cp-{secrets.token_hex(16)}"
     await gateway.create_thread(thread_id, {"cosmo_probe": thread_id})
     try:
@@ -84,7 +84,7 @@ async def require_search(runtime: Runtime) -> None:
     if not found:
         raise BadSetting(
             "DeerFlow's thread search never matches, as with its in-memory back end, "
-            "so jobs cannot be listed, adopted or cleaned up"
+            "so jobs that the job store lacks cannot be imported"
         ).then("Set database.backend to sqlite or postgres in its config.yaml")
 
 

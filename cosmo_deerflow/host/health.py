@@ -1,13 +1,13 @@
-"""Whether a host can work, asked of DeerFlow again and again."""
+"""Whether a host can work, asked of DeerFlow and the job store again and again."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, Unreachable
+from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, StoreFailed, Unreachable
 from cosmo_deerflow.host.checks import require_assistants, require_search
-from cosmo_deerflow.runs.runtime import Runtime
+from cosmo_deerflow.jobs.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,14 @@ class Health:
         self._logged: str | None = None
         self._setup_checks = [require_search, require_assistants]
         self._due = asyncio.Event()
-        runtime.on_failure.append(lambda _, code: self._suspect(code))
-        runtime.on_run.append(lambda run: self._suspect(run.outcome))
+        runtime.reports.on_failure.append(lambda _, code: self._suspect(code))
+        runtime.reports.on_run.append(lambda run: self._suspect(run.outcome))
 
     @property
     def reachable(self) -> bool:
         """DeerFlow answers, and takes our credentials."""
-        return self.problem is None or isinstance(self.problem, Forbidden)
+        was_fine = self.problem is None or isinstance(self.problem, Forbidden | StoreFailed)
+        return was_fine and self._runtime.gateway.http.reachable is not False
 
     async def check(self) -> None:
         try:
@@ -43,6 +44,7 @@ class Health:
                 await self._runtime.accounts.check()
                 if self.private:
                     await self._runtime.accounts.require_private()
+            await self._runtime.database.check()
             self.problem = None
         except BridgeError as error:
             self.problem = error
@@ -51,13 +53,13 @@ class Health:
 
     async def report(self) -> None:
         """Logs a change, and tells the listeners."""
-        code = self.problem.code if self.problem else None
+        code = type(self.problem).__name__ if self.problem else None
         if code != self._logged:
             self._logged = code
             if self.problem:
                 log.warning("%s; until that is put right, prompts go to other replicas, or fail", self.problem)
             else:
-                log.info("DeerFlow takes our work again")
+                log.info("DeerFlow and the job store take our work again")
         for listener in self.listeners:
             await listener(self.problem is None)
 

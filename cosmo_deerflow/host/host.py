@@ -11,26 +11,41 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from cosmonapse import Dendrite
-from nats.aio.client import Client
 
-from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.deerflow import ServiceNeuron, axon_defaults, events_name, namespace_scope
 from cosmo_deerflow.errors import BadSetting, Forbidden
 from cosmo_deerflow.host import checks
 from cosmo_deerflow.host.health import Health
 from cosmo_deerflow.host.process import Process
+from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.service import JobService
-from cosmo_deerflow.runs.runtime import Runtime
 from cosmo_deerflow.settings.agent import AgentSettings, slug
 from cosmo_deerflow.settings.keywords import AllKeywords
-from cosmo_deerflow.settings.loading import load_settings
+from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synadia.commands import DeerFlowTranslator
 from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
 from cosmo_deerflow.synapse.axon import StreamingAxon
 from cosmo_deerflow.synapse.local import LocalSynapse
 
 log = logging.getLogger(__name__)
+
+
+def agent_service(runtime: Runtime, settings: Settings, namespace: str) -> JobService:
+    """The jobs of the Synadia subject. It stands by until it is told to serve."""
+    name, listed = (
+        settings.session,
+        {*(caller.key for caller in settings.callers.values()), *(settings.allowed_senders or ())},
+    )
+    thread = name if name is None or re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) else slug(name)
+    scope, events = f"agents.prompt.{settings.address}", events_name(settings, namespace)
+    return JobService(runtime, scope, session=thread, events_name=events, listed=listed, stands_by=True)
+
+
+def neuron_service(runtime: Runtime, settings: Settings, namespace: str) -> JobService:
+    """The same for the Neuron."""
+    scope, events = namespace_scope(namespace, settings.neuron_id), events_name(settings, namespace)
+    return JobService(runtime, scope, events_name=events, private=True, stands_by=True)
 
 
 class Stage(Enum):
@@ -47,15 +62,11 @@ class Host:
     def __init__(self, process: Process) -> None:
         self.process = process
         self._settings = settings = process.settings
-        bucket = settings.object_store
-
-        async def connection() -> Client:
-            return (await process.link()).nc
-
-        self.runtime = Runtime(settings, Bucket(bucket, connection) if bucket else None, connection)
+        self.runtime = Runtime(settings, process.nats)
         self._health = Health(self.runtime)
         self._stage = Stage.STARTING
         self._tasks = BackgroundTasks()
+        self._axon: StreamingAxon | None = None
         self._services: list[JobService] = []
         self._drains: list[Callable[[], Awaitable[None]]] = []
 
@@ -81,7 +92,8 @@ class Host:
             await checks.require_neuron_apart(self.process, synadia=synadia)
         if settings.metrics_port:
             await self._serve_metrics(settings.metrics_port)
-        stack.push_async_callback(runtime.aclose)
+        stack.push_async_callback(self._close)
+        await runtime.database.open()
         dendrites = [
             *(await self._synadia_side() if synadia else []),
             *([await self._neuron_side()] if neuron else []),
@@ -97,7 +109,7 @@ class Host:
         await self._health.report()  # an Axon can step aside only once it has started
         self._tasks.spawn(self._health.watch())
         self._stage = Stage.SERVING
-        if neuron:
+        if self._axon and not self._axon.stands_by:
             log.info("serving the Neuron %s in the namespace %s", settings.neuron_id, self.process.namespace)
         if synadia and not settings.session:
             log.info("each prompt has a private conversation; `--session default` makes one for all callers")
@@ -116,14 +128,19 @@ class Host:
         await self._tasks.close()
         await asyncio.gather(*(drain() for drain in self._drains))
 
+    async def _close(self) -> None:
+        for service in self._services:
+            await service.aclose()
+        await self.runtime.aclose()
+
     async def _serve_metrics(self, port: int) -> None:
         if not find_spec("prometheus_client"):
             raise BadSetting("metrics_port needs the `metrics` extra: pip install 'cosmo-deerflow[metrics]'")
         from cosmo_deerflow.host.metrics import Metrics
 
         metrics = Metrics(self.runtime, self._health, self.obstacles)
-        self.runtime.on_run.append(metrics.count_run)
-        self.runtime.on_failure.append(metrics.count_failure)
+        self.runtime.reports.on_run.append(metrics.count_run)
+        self.runtime.reports.on_failure.append(metrics.count_failure)
         await self.process.stack.enter_async_context(metrics.served(self._settings.metrics_host, port))
 
     async def _first_check(self, *, private: bool) -> None:
@@ -143,6 +160,7 @@ class Host:
     async def _synadia_side(self) -> list[Dendrite]:
         """The adapter reaches its Axon over a private Synapse, so no caller's text is broadcast."""
         settings, runtime, synapse = self._settings, self.runtime, LocalSynapse()
+        service = agent_service(runtime, settings, self.process.namespace)
         adapter = SynadiaDendrite(
             synapse=synapse,
             nc=(await self.process.link()).nc,
@@ -155,13 +173,10 @@ class Host:
                 "max_runs": runtime.limiter.size,
                 "gateway_reachable": self._health.reachable,
             },
+            jobs=service,
             **settings.model_dump(include=set(AgentSettings.model_fields)),
         )
-        adapter.on_failure.extend(runtime.on_failure)
-        name = settings.session
-        thread = name if name is None or re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) else slug(name)
-        events = events_name(settings, self.process.namespace)
-        service = JobService(runtime, adapter.subject, session=thread, events_name=events)
+        adapter.on_failure.extend(runtime.reports.on_failure)
         worker = Dendrite(synapse=synapse, role="worker", heartbeat_s=0, auto_bid=False)
         worker.attach_axon(StreamingAxon(neuron_id=settings.neuron_id, neuron=ServiceNeuron(service), private=True))
         self._services.append(service)
@@ -171,9 +186,10 @@ class Host:
 
     async def _neuron_side(self) -> Dendrite:
         namespace, neuron_id = self.process.namespace, self._settings.neuron_id
-        events = events_name(self._settings, namespace)
-        service = JobService(self.runtime, namespace_scope(namespace, neuron_id), events_name=events, private=True)
-        axon = StreamingAxon(neuron_id=neuron_id, neuron=ServiceNeuron(service), **axon_defaults())
+        service = neuron_service(self.runtime, self._settings, namespace)
+        axon = self._axon = StreamingAxon(
+            neuron_id=neuron_id, neuron=ServiceNeuron(service), jobs=service, **axon_defaults()
+        )
         synapse = await self.process.synapse()
         worker = Dendrite(synapse=synapse, namespace=namespace, dendrite_id=f"{neuron_id}-host", role="worker")
         worker.attach_axon(axon)

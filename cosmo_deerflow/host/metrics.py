@@ -9,7 +9,8 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.host.health import Health
-from cosmo_deerflow.runs.runtime import RunReport, Runtime
+from cosmo_deerflow.jobs.reports import RunReport
+from cosmo_deerflow.jobs.runtime import Runtime
 
 DURATION_BUCKETS_S = (1, 5, 15, 60, 300, 900, 1800, 3600)
 

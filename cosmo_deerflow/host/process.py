@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, suppress
 
 import uvloop
 from cosmonapse import DevSynapse, Synapse, synapse_from_url
+from nats.aio.client import Client
 
 from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.errors import BadSetting, Unreachable
@@ -46,6 +47,9 @@ class Process:
     async def link(self) -> NatsConnection:
         self._link = self._link or await self._connect(self.settings)
         return self._link
+
+    async def nats(self) -> Client:
+        return (await self.link()).nc
 
     async def synapse_link(self) -> NatsConnection | None:
         """The connection that carries the Synapse, if that is on NATS."""

@@ -1,1 +1,4 @@
-"""Jobs, which take one run or several: keys, budgets, listing, adoption, the queue and its events."""
+"""Jobs on a host: taking them in, driving those that it owns, following any, and the work in between.
+
+A job's life is in `runner.py`, and the moves that it may make are in `model/jobs.py`.
+"""

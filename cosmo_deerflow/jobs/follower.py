@@ -1,170 +1,178 @@
-"""Follows a job through its resumptions and repairs, until it asks or ends."""
+"""Follows a job that any host may own, and stops one. The row says where it stands; DeerFlow shows its progress."""
 
 import asyncio
 import json
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from contextlib import suppress
 
-from cosmo_deerflow import schemas
-from cosmo_deerflow.errors import (
-    BadOutput,
-    BridgeError,
-    GatewayError,
-    Incomplete,
-    LoginFailed,
-    RunFailed,
-    ShuttingDown,
-    StopFailed,
-    Unreachable,
-)
-from cosmo_deerflow.gateway.client import Stream
-from cosmo_deerflow.gateway.follow import Follower, RunOrphaned
-from cosmo_deerflow.gateway.wire import Values
-from cosmo_deerflow.jobs.scope import Scope
-from cosmo_deerflow.model.events import Emit, Event, Retry, Status, Text, UsageUpdate
-from cosmo_deerflow.model.requests import Schema
-from cosmo_deerflow.model.results import Data, JobIds, Outcome
-from cosmo_deerflow.runs.catalog import missing_assistant
-from cosmo_deerflow.runs.history import recall
-from cosmo_deerflow.runs.records import JobRecord
-from cosmo_deerflow.runs.run import Prompt, Run
-from cosmo_deerflow.runs.store import Conversation
-from cosmo_deerflow.usage import Usage
+from cosmo_deerflow.errors import WAY_BROKE, BridgeError, StopFailed, StoreFailed, TimedOut, Unreachable
+from cosmo_deerflow.gateway.launch import LOOK_EVERY_S, cancel_run
+from cosmo_deerflow.jobs.changes import Changes
+from cosmo_deerflow.jobs.importer import Importer
+from cosmo_deerflow.jobs.reader import TurnReader
+from cosmo_deerflow.jobs.runner import LATE_READING_S
+from cosmo_deerflow.model import ids
+from cosmo_deerflow.model.events import Event, Queued, RunStarted, Status, Text, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.model.jobs import Follow, Job, Refused, Stop
+from cosmo_deerflow.model.stored import Output
+from cosmo_deerflow.store import jobs
+from cosmo_deerflow.store.jobs import JobStore
+from cosmo_deerflow.threads.accounts import Accounts
+from cosmo_deerflow.threads.runs import furthest, list_runs
 
-T = TypeVar("T")
-MAX_REPAIRS = 2
 GATEWAY_POLL_S = 1
-WAY_BROKE = Unreachable | GatewayError | LoginFailed | ShuttingDown | StopFailed
-"""After these errors the run itself may be whole, or still going."""
+SETTLE_S = 3  # for a job's owner to store an end that is certain, and for a stream to bring its last events
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
-    """A job that has asked, or ended with its whole answer."""
-
-    outcome: Outcome
-    data: Data | None = None
+def started(job: Job) -> RunStarted:
+    return RunStarted(job.ids.handle, job.ids.conversation, job.id)
 
 
-class JobFollower(ABC):
-    """The reader of a job's runs. The host that owns the job starts each next run; others wait for it.
+def replayed(job: Job, output: Output) -> list[Event]:
+    """A finished turn's progress, from its record."""
+    events: list[Event] = []
+    for use in output.tools:
+        events.append(ToolCall(use.id, use.name, json.loads(use.input)))
+        events += [] if use.is_error is None else [ToolResult(use.id, use.name, use.is_error, use.output)]
+    return [*events, UsageUpdate(job.total_usage), *([Text(output.text)] if output.text else [])]
 
-    `job` is None for a run that was stored without a job.
-    """
 
-    def __init__(self, scope: Scope, conversation: Conversation, job: JobRecord | None, emit: Emit) -> None:
-        self.scope = scope
-        self.conversation = conversation
-        self.record = job
-        self.emit = emit
-        self.run: Run | None = None
-        self.reader: Follower | None = None
+def _overdue() -> TimedOut:
+    return TimedOut("The job is past its deadline, yet no host has been able to end it")
 
-    @property
-    def ids(self) -> JobIds:
-        return self.conversation.ids(self.record, self.run.id if self.run else None)
 
-    @property
-    def schema(self) -> Schema | None:
-        key = self.record and self.record.output_schema
-        return json.loads(str(self.conversation.metadata[key])) if key else None
+class Follower:
+    """Only watches: to leave it does not cancel the job. With `is_patient` it waits for a Gateway that is down."""
 
-    @property
-    def usage(self) -> tuple[Usage, Usage]:
-        """The whole job's tokens: the lead agent's, and all."""
-        job, run, reader = self.record, self.run, self.reader
-        stored = (job.usage, job.total_usage) if job else (Usage(), Usage())
-        if run is None or (job and job.counted == run.id):
-            return stored
-        lead, total = (reader.lead_usage, reader.usage) if reader else (Usage(), Usage())
-        seen = [(run.record.lead_spent + lead, run.record.spent + used) for used in (total, run.info.usage)]
-        return max(*seen, stored, key=lambda pair: pair[1].total_tokens)  # an earlier host may have seen more
+    def __init__(
+        self, accounts: Accounts, store: JobStore, changes: Changes, importer: Importer, is_patient: bool
+    ) -> None:
+        self._accounts = accounts
+        self._store = store
+        self._changes = changes
+        self._importer = importer
+        self._is_patient = is_patient
 
-    async def follow(self, stream: Stream | None) -> Finished:
-        """Reads `stream`, or joins `run`. Raises unless the job asks or has its whole answer."""
+    async def standing(self, job: Job) -> Job:
+        """The job itself, or the one in which it goes on since that one's prompt answered its question."""
+        while job.answered and (successor := await self._importer.job(job.conversation, str(job.successor))):
+            job = successor
+        return job
+
+    async def accepted(self, job: Job) -> Job:
+        """The job once it can no longer be undone. Raises Refused if it is."""
+        while job.tentative:
+            job = await self._changes.next(job)
+        return job
+
+    async def follow(self, job: Job, reader: TurnReader, *, is_told: bool = False) -> Job:
+        """The job once it asks or has ended. `is_told` is for its own caller, who has had its handle.
+
+        Raises Refused if the job is undone.
+        """
+        retries, has_read, is_queued = job.run.retries, None, False
         while True:
-            assert self.run
-            record = self.run.record
-            gateway, thread_id = self.conversation.gateway, self.conversation.thread_id
-            self.reader = self.reader or Follower(gateway, thread_id, self.run.id, self._recall, self._pass_on)
-            try:
-                outcome = self.carried(await self._read(self.reader, stream))
-            except RunOrphaned as error:
-                if record.resumes >= self.scope.settings.max_resumes:
-                    raise
-                stream = await self.next_run(Prompt("", record.choice, "resume"), error)
-                await self.reader.continue_in(self.run.id)
-                continue
-            except RunFailed as error:
-                raise await missing_assistant(gateway, record.choice.assistant) or error from None
-            if outcome.incomplete:
-                raise Incomplete(outcome.incomplete)
-            if outcome.question or (schema := self.schema) is None:
-                return Finished(outcome)
-            if isinstance(found := await schemas.read_data(schema, outcome.answer), Data):
-                return Finished(outcome, found)
-            misfit = BadOutput(f"The answer does not fit output_schema: {found.problem}")
-            if record.repairs >= MAX_REPAIRS:
-                raise misfit
-            stream = await self.next_run(Prompt(schemas.repair_prompt(schema, found), record.choice, "repair"), misfit)
-            self.reader = None
+            if job.answered:
+                job = await self.standing(job)
+                retries = job.run.retries
+            if job.run.retries > retries and job.error:  # it has failed, and someone has sent its key again since
+                raise job.error.error()
+            if job.state == "queued" and not is_queued:
+                is_queued = True
+                await reader.emit([Queued()])
+            if job.run_id and not is_told:
+                is_told = True
+                await reader.emit([started(job)])
+                if job.state == "running" and not (job.run.detached or job.followed or job.key):
+                    with suppress(Refused):
+                        await self._store.update(job, Follow())
+            if job.run_id not in (None, has_read) and (job.state == "running" or (reader.job and job.run.lost)):
+                has_read = job.run_id
+                await self._read(job, reader)
+            elif job.is_under_way or (job.state == "input_required" and job.successor):
+                try:
+                    async with asyncio.timeout(self._patience_s(job) if job.state == "running" else None):
+                        job = await self._changes.next(job)
+                except TimeoutError:
+                    raise _overdue() from None
+            else:
+                return job
 
-    @abstractmethod
-    async def next_run(self, prompt: Prompt, otherwise: BridgeError) -> Stream | None:
-        """Sets `run` to the one that resumes or repairs it. Raises `otherwise` if there will be none."""
+    def _patience_s(self, job: Job) -> float:
+        return max(job.run.deadline - self._store.database.now(), 0) + 2 * LATE_READING_S
 
-    def check(self, event: Event) -> None:  # noqa: B027
-        """Sees each event but text, and may end the job by raising."""
+    async def _read(self, job: Job, reader: TurnReader) -> None:
+        """How the run ended is for its owner to say."""
+        gateway, is_said = self._accounts.client(job.conversation.user), False
+        loop, left_s = asyncio.get_running_loop(), job.run.deadline - self._store.database.now()
+        give_up_at, has_moved = loop.time() + left_s, False
 
-    def release(self) -> None:
-        """The reader refers back to this, so without it the answer would stay in memory until a collection."""
-        self.reader = None
+        def on_change(later: Job | None) -> None:
+            nonlocal has_moved
+            if not (
+                has_moved or timer.expired() or (later and later.state == "running" and later.run_id == job.run_id)
+            ):
+                has_moved = True
+                timer.reschedule(loop.time() + SETTLE_S)
 
-    def carried(self, outcome: Outcome) -> Outcome:
-        """With the files of the answer that this one repairs."""
-        earlier = self.run.record.files if self.run else ()
-        return replace(outcome, files=tuple(dict.fromkeys([*earlier, *outcome.files]))) if earlier else outcome
-
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Waits for a Gateway that is down, until the job's deadline, unless resumption is off."""
-        said = False
-        while True:
-            try:
-                return await attempt()
-            except Unreachable:
-                record = self.run and self.run.record
-                may_wait = record and self.scope.settings.max_resumes and time.time() < record.deadline
-                if self.conversation.gateway.http.reachable or not may_wait:
-                    raise
-            if not said:
-                said = True
-                await self.emit([Status("DeerFlow's Gateway is unreachable: the job goes on when it is back")])
-            await asyncio.sleep(GATEWAY_POLL_S)
-
-    async def _recall(self) -> Values | None:
-        assert self.run
-        return await recall(self.conversation.gateway, self.conversation.thread_id, self.run.id, self.run.record)
-
-    async def _read(self, reader: Follower, stream: Stream | None) -> Outcome:
-        assert self.run
-        streams, is_over = [stream], not (stream or self.run.info.active)
-        return await self.patiently(
-            lambda: reader.collect() if is_over else reader.follow(streams.pop() if streams else None)
-        )
-
-    async def _pass_on(self, events: Sequence[Event]) -> None:
-        """With a schema the answer is the data alone, so no text is sent."""
-        shown: list[Event] = []
-        has_schema = self.record and self.record.output_schema
         try:
-            for event in events:
-                if isinstance(event, Text | Retry):
-                    shown += [] if has_schema else [event]
-                    continue
-                shown.append(UsageUpdate(self.usage[1]) if isinstance(event, UsageUpdate) else event)
-                self.check(event)
+            async with asyncio.timeout(self._patience_s(job)) as timer:
+                self._changes.listen(job, on_change)
+                while not has_moved:
+                    try:
+                        await reader.read(job)
+                        return await self._tell_owner(job)
+                    except BridgeError as error:
+                        if has_moved or not isinstance(error, WAY_BROKE):
+                            return
+                        is_down = isinstance(error, Unreachable) and not gateway.http.reachable
+                        if not (is_down and self._is_patient and loop.time() < give_up_at):
+                            raise
+                    if not is_said:
+                        is_said = True
+                        await reader.emit(
+                            [Status("DeerFlow's Gateway is unreachable: the job goes on when it is back")]
+                        )
+                    await asyncio.sleep(GATEWAY_POLL_S)
+        except TimeoutError:
+            if not has_moved:
+                raise _overdue() from None
         finally:
-            await self.emit(shown)
+            self._changes.forget(job.id, on_change)
+
+    async def _tell_owner(self, job: Job) -> None:
+        """Of a run's end, if its owner seems not to have seen it. One with a caller may only be sending slowly."""
+        if job.state == "running" and job.run.detached and (run_id := job.run_id):
+            try:
+                async with asyncio.timeout(SETTLE_S / 2):
+                    while job.state == "running" and job.run_id == run_id:
+                        job = await self._changes.next(job)
+            except TimeoutError:
+                with suppress(Refused):
+                    await self._store.update(job, Follow(ended=run_id))
+
+    async def stop(self, job: Job) -> tuple[Job, bool]:
+        """The job, and whether it is stopped. Its run is cancelled from here too, since its owner may be dead."""
+        gateway, loop = self._accounts.client(job.conversation.user), asyncio.get_running_loop()
+        try:
+            job = await self._store.update(job, Stop()) or job
+        except Refused as refused:
+            if not refused.job:
+                raise ids.unknown_handle() from None
+            job = refused.job
+        except StoreFailed as error:
+            if job.state == "running" and job.run_id:  # the run must not be paid for meanwhile
+                await cancel_run(gateway, job.conversation.thread_id, job.run_id)
+            raise StopFailed(f"The job could not be marked as stopped: {error.cause}") from error
+        is_certain, is_cancelled, began = job.stop == "in_any_case", False, loop.time()
+        while job.state == "running" and loop.time() - began < (SETTLE_S if is_certain else jobs.LEASE_S + SETTLE_S):
+            if not is_cancelled:
+                listed = None
+                with suppress(Unreachable):  # its owner, or the next, cancels a run that we cannot see
+                    listed = None if job.run_id else furthest(await list_runs(gateway, job.conversation), job.id)
+                if run_id := job.run_id or (listed and listed.info.active and listed.id):
+                    info, is_cancelled = await cancel_run(gateway, job.conversation.thread_id, run_id), True
+                    is_certain |= info is None or info.status == "interrupted"
+            with suppress(TimeoutError, Refused):
+                async with asyncio.timeout(LOOK_EVERY_S):
+                    job = await self._changes.next(job)
+        return job, job.state == "cancelled" or (job.state == "running" and is_certain)

@@ -1,98 +1,116 @@
-"""The job that a handle, a key or an id stands for."""
+"""The job that a handle, a key, an id or an answer stands for. What the store lacks is looked for in DeerFlow."""
 
 import hashlib
 import json
 from dataclasses import asdict, dataclass
 
-from cosmo_deerflow.errors import BadInput, NotFound
-from cosmo_deerflow.jobs.scope import Scope
+from cosmo_deerflow.bus.objects import Bucket
+from cosmo_deerflow.errors import BadInput, KeyConflict, NotFound, Unreachable
+from cosmo_deerflow.jobs.importer import Importer
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.ids import Handle
-from cosmo_deerflow.model.requests import Caller, JobRef, RunRequest
-from cosmo_deerflow.runs import records
-from cosmo_deerflow.runs import run as runs
-from cosmo_deerflow.runs.catalog import run_options
-from cosmo_deerflow.runs.conversations import Conversations
-from cosmo_deerflow.runs.records import JobRecord, KeyRecord
-from cosmo_deerflow.runs.run import Run
-from cosmo_deerflow.runs.store import Conversation
+from cosmo_deerflow.model.jobs import Job
+from cosmo_deerflow.model.requests import Caller, JobRef, QuestionLink, Reply, RequestContext, RunRequest
+from cosmo_deerflow.model.stored import Ask, Output
+from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.store.jobs import JobStore
+from cosmo_deerflow.store.texts import TextStore
+from cosmo_deerflow.threads.catalog import run_options
 
 
 @dataclass(frozen=True, slots=True)
-class FoundJob:
-    """A job, with the `run` that its handle names, if it names one."""
+class Asked:
+    """The question that a reply is for. Whether it is still open shows when its turn is planned."""
 
-    conversation: Conversation
-    job: JobRecord | None
-    run: Run | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class KeyThread:
-    """The thread that a key leads to. It is the job's conversation too, unless the request names another."""
-
-    conversation: Conversation
-    record: KeyRecord | None = None
-    found: FoundJob | None = None
+    job: Job
+    run_id: str | None
+    ask: Ask | None
 
 
-async def find_job(scope: Scope, caller: Caller, ref: JobRef) -> FoundJob:
-    if ref.key is not None:
-        usable = ids.is_uuid(ref.key) or not caller.anonymous
-        if not (usable and (found := (await read_key(scope, caller, ref.key)).found)):
+class Lookup:
+    """Finds only what is the caller's."""
+
+    def __init__(self, store: JobStore, texts: TextStore, importer: Importer) -> None:
+        self._store = store
+        self._texts = texts
+        self._importer = importer
+
+    async def stored(self, caller: Caller, key: str) -> Job | None:
+        """The key's job, if the store has it."""
+        job, is_erased = await self._store.by_key(caller, key)
+        if is_erased:
+            raise NotFound("That key's job was erased by delete_threads_after_days: to run it again, use a new key")
+        return job
+
+    async def job(self, caller: Caller, ref: JobRef) -> Job:
+        if ref.key is not None:
+            is_usable = ids.is_uuid(ref.key) or not caller.anonymous
+            if is_usable and (job := await self.stored(caller, ref.key) or await self._importer.key(caller, ref.key)):
+                return job
             raise NotFound("No such job: no run has that handle or key here, or its thread was deleted")
-        return found
-    handle = Handle.read(ref.handle)
-    if conversation := await scope.conversations.find(caller, handle.locator):
-        if ids.is_job_id(handle.target):
-            if job := records.job(conversation.metadata, handle.target):
-                return FoundJob(conversation, job)
-        elif (run := await runs.get_run(conversation, handle.target)) and run.record.tag:
-            return FoundJob(conversation, records.job(conversation.metadata, run.record.job), run)
-    raise ids.unknown_handle()
+        handle = Handle.read(ref.handle)
+        conversation = await self._importer.conversation(caller, handle.locator)
+        if not (conversation and (job := await self._importer.job(conversation, handle.target))):
+            raise ids.unknown_handle()
+        return job
+
+    async def by_id(self, caller: Caller, job_id: str, *, is_operator: bool) -> Job:
+        """An id is no secret, so it takes a name to use one."""
+        job = None if caller.anonymous else await self._store.get(job_id)
+        if not (job and (is_operator or job.caller.label == caller.label)):
+            raise ids.unknown_handle()
+        return job
+
+    async def caught_up(self, job: Job) -> Job:
+        """A question may have been answered in DeerFlow's UI, and a job may have gone on since a store was copied."""
+        if not job.successor and (job.state == "input_required" or (job.key and job.may_retry(1 << 62))):
+            try:
+                await self._importer.sync(job.conversation)
+            except Unreachable:
+                return job
+            return await self._store.get(job.id) or job
+        return job
+
+    async def question(self, context: RequestContext, reply: Reply) -> Asked:
+        ask_id = self._ask_id(context, link, link.answers, reply.question) if (link := context.link) else None
+        asks = await self._texts.asks(ask_id) if ask_id else []
+        if reply.handle is not None:
+            job = await self.job(context.caller, JobRef(reply.handle))
+            ask = next((ask for ask in asks if ask.job == job.id), None)
+            if not (ask or any(output.question for _, output in await self._texts.outputs(job))):
+                raise NotFound("That run asked no question")
+            target = Handle.read(reply.handle).target  # a job's own handle stands for its latest question
+            return Asked(job, ask.run_id if ask else reply.run_id or (job.run_id if target == job.id else target), ask)
+        if ask_id and not asks:
+            await self._importer.ask(context.caller, ask_id)
+            asks = await self._texts.asks(ask_id)
+        found = [Asked(asker, ask.run_id, ask) for ask in asks if (asker := await self._store.get(ask.job))]
+        if len(found := [asked for asked in found if asked.job.state == "input_required"] or found[:1]) > 1:
+            raise BadInput("Several runs on this trace asked that: answer with extra=signal.payload['context']")
+        if not found:
+            raise NotFound("No such question: it was answered, it was not asked here, or its thread was deleted")
+        return found[0]
+
+    async def note_ask(self, job: Job, output: Output, context: RequestContext, stream: bool, *, again: bool) -> None:
+        """Stores the way to the question from an answer that passes nothing of it back."""
+        if (link := context.link) and output.question:
+            ask_id = self._ask_id(context, link, link.asks, output.question.question)
+            await self._texts.add_ask(ask_id, Ask(job.id, str(job.run_id), link.finalize, stream), again=again)
+
+    def _ask_id(self, context: RequestContext, link: QuestionLink, signal_id: str | None, text: str) -> str:
+        reference = (signal_id or "") if link.asks else text
+        return ids.digest("ask", self._store.scope, context.caller.sender, context.trace_id, reference, chars=24)
 
 
-async def find_by_id(scope: Scope, job_id: str) -> FoundJob | None:
-    """Any caller's job, if it is its conversation's latest: only that one can be stopped."""
-    for entry in await scope.store.index({records.LATEST: job_id}, 1):
-        if conversation := await scope.store.read(entry.user, entry.thread_id):
-            return FoundJob(conversation, records.job(conversation.metadata, job_id))
-    return None
+def check_same(job: Job, fingerprints: tuple[str, ...]) -> None:
+    if job.key and set(job.key.fingerprints).isdisjoint(fingerprints):
+        raise KeyConflict(
+            "That key was used for another request: its prompt, files, conversation, mode, model, assistant "
+            "or output_schema differ. Send the same request, or use a new key"
+        )
 
 
-async def current_run(conversation: Conversation, job: JobRecord) -> Run | None:
-    """The job's latest run. None while the job waits for its next one."""
-    if job.state not in ("queued", "running"):
-        return await runs.get_run(conversation, job.counted) if job.counted else None
-    run = next((run for run in await runs.list_runs(conversation) if run.record.job == job.id), None)
-    return run if run and run.id != job.counted else None
-
-
-def check_key(caller: Caller, key: str) -> None:
-    if caller.anonymous and not ids.is_uuid(key):
-        raise BadInput("The key of an unsigned request must be a random UUID, since whoever knows it has the job")
-
-
-def key_conversation(scope: Scope, key: str) -> str:
-    return "c1_" + ids.digest("key", scope.name, key.lower() if ids.is_uuid(key) else key)
-
-
-async def read_key(scope: Scope, caller: Caller, key: str) -> KeyThread:
-    private, name = Conversations(scope.store), key_conversation(scope, key)
-    if not (thread := await private.find(caller, ids.locator_of(name))):
-        return KeyThread(private.draft(caller, name))
-    if not (record := records.read(KeyRecord, thread.metadata, records.KEY)):
-        return KeyThread(thread)
-    is_here = record.locator == thread.record.locator
-    conversation = thread if is_here else await scope.conversations.find(caller, record.locator)
-    job = conversation and records.job(conversation.metadata, record.job)
-    # A host may have died between storing the job and starting it.
-    if conversation and job and (job.state != "running" or job.counted or await current_run(conversation, job)):
-        return KeyThread(thread, record, FoundJob(conversation, job))
-    return KeyThread(thread, record)
-
-
-async def fingerprints(scope: Scope, request: RunRequest) -> list[str]:
+async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucket | None) -> tuple[str, ...]:
     """Two requests are the same if they share one of these.
 
     An object counts by its content, which may have been uploaded again, and by its name, since it is deleted
@@ -100,14 +118,13 @@ async def fingerprints(scope: Scope, request: RunRequest) -> list[str]:
     """
     attached = [(file.filename, hashlib.sha256(file.data).hexdigest()) for file in request.attachments]
     variants = [[*attached, *((stored.filename, stored.object) for stored in request.objects)]]
-    if request.objects and (bucket := scope.runtime.bucket):
+    if request.objects and bucket:
         variants.append(
             [*attached, *[(it.filename, await bucket.digest(it.object) or it.object) for it in request.objects]]
         )
     asked = [request.prompt, list(map(asdict, request.history)), request.conversation, request.output_schema]
-    same = ids.digest(json.dumps(asked, sort_keys=True))
-    choices = [
-        [request.mode, request.model, request.assistant],
-        list(asdict(run_options(request, scope.settings)).values()),
-    ]
-    return sorted({ids.digest(same, json.dumps([sorted(files), chosen])) for files in variants for chosen in choices})
+    same, options = ids.digest(json.dumps(asked, sort_keys=True)), run_options(request, settings)
+    choices = [[request.mode, request.model, request.assistant], [options.mode, options.model, options.assistant]]
+    return tuple(
+        sorted({ids.digest(same, json.dumps([sorted(files), chosen])) for files in variants for chosen in choices})
+    )

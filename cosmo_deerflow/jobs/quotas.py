@@ -1,131 +1,94 @@
 """Admission: a slot of this host, within a named caller's `max_runs` and `daily_tokens` on all hosts."""
 
 import asyncio
-import time
 from collections import defaultdict
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from cosmo_deerflow.concurrency import Limiter, OnWait, draining
+from cosmo_deerflow.concurrency import Limiter, OnWait
 from cosmo_deerflow.errors import BudgetExceeded
+from cosmo_deerflow.jobs.leases import Lease
+from cosmo_deerflow.model.jobs import Job
 from cosmo_deerflow.model.requests import Caller
-from cosmo_deerflow.runs import records
-from cosmo_deerflow.runs.records import JobRecord, Metadata
-from cosmo_deerflow.runs.runtime import Runtime, turn_of
-from cosmo_deerflow.runs.store import Store, owner_flag
+from cosmo_deerflow.settings.common import NamedCaller
+from cosmo_deerflow.store.jobs import JobStore, NoRoom
 
-DAY_S = 86400
-POLL_S = 1
-FIRST_PAGE = 200
+POLL_S = 0.25
+RUNS_WITH_DAILY_TOKENS = 4  # each running job can pass the limit by one model call
 
 
 class Quotas:
-    """The limits of one scope's callers. Their use is read from the job records, which all replicas write."""
+    """The limits of one scope's callers. `named` gives a sender's `[callers]` table."""
 
-    def __init__(self, runtime: Runtime, store: Store) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, store: JobStore, limiter: Limiter, named: Callable[[str], NamedCaller | None], max_queue: int
+    ) -> None:
         self._store = store
-        self._gates: defaultdict[str, Limiter] = defaultdict(lambda: Limiter(1, runtime.settings.max_queue, "starts"))
-        self._tokens: dict[str, dict[str, int]] = {}  # today's, by sender and job
-        self._ended = asyncio.Event()
+        self._limiter = limiter
+        self._named = named
+        self._gates: defaultdict[str, Limiter] = defaultdict(lambda: Limiter(1, max_queue, "starts"))
+
+    def max_runs(self, caller: Caller) -> int | None:
+        named = self._named(caller.sender)
+        return (named.max_runs or (RUNS_WITH_DAILY_TOKENS if named.daily_tokens else None)) if named else None
+
+    def counts_tokens(self, caller: Caller) -> bool:
+        return bool((named := self._named(caller.sender)) and named.daily_tokens)
 
     async def admit(
         self,
         caller: Caller,
-        running: AsyncExitStack,
-        starting: AsyncExitStack,
+        lease: Lease,
+        begin: Callable[[], Awaitable[None]],
         on_wait: OnWait | None,
         size: int | None,
     ) -> bool:
-        """Puts a slot on `running`, and on `starting` what must be held until the job is stored as running.
-
-        With no `on_wait` it does not wait, and is False if it would have to.
-        """
-        limiter, named = self._runtime.limiter, self._runtime.accounts.named(caller.sender)
-        most = named.max_runs if named else None
-        await self.check_tokens(caller)
-        if most:  # one start at a time, so that each sees the one before it
-            gate = self._gates[caller.sender]
-            if on_wait is None and gate.taken:
-                return False
-            await gate.acquire(on_wait, size=size)
-            starting.callback(gate.release)
-        while True:
-            if most and await self._running(caller) >= most:
+        """Gives `lease` a slot, and has `begin` store its job as running. With no `on_wait` it does not wait,
+        and is False if it would have to. The store has the last word on `max_runs`, by NoRoom from `begin`."""
+        if not (most := self.max_runs(caller)):
+            return await self._with_slot(caller, lease, begin, on_wait, size)
+        if (gate := self._gates[caller.sender]).taken and on_wait is None:
+            return False
+        async with gate.hold(on_wait, size=size):  # the caller's jobs start in the order in which they came
+            while True:
+                if (await self._store.standing(caller))[0] < most:
+                    with suppress(NoRoom):
+                        return await self._with_slot(caller, lease, begin, on_wait, size)
                 if on_wait is None:
                     return False
-                await self._pause(on_wait)
-                continue
-            if limiter.try_acquire(turn_of(caller)):
-                break
-            if on_wait is None:
-                return False
-            await limiter.acquire(on_wait, owner=turn_of(caller), size=size)
-            with_slot = AsyncExitStack()
-            async with with_slot:
-                with_slot.callback(limiter.release)
-                if not (most and await self._running(caller) >= most):
-                    with_slot.pop_all()
-                    break
-        running.callback(limiter.release)
+                self._limiter.check_open()
+                await on_wait(None)
+                await asyncio.sleep(POLL_S)
+
+    async def _with_slot(
+        self,
+        caller: Caller,
+        lease: Lease,
+        begin: Callable[[], Awaitable[None]],
+        on_wait: OnWait | None,
+        size: int | None,
+    ) -> bool:
+        if on_wait:
+            await self._limiter.acquire(on_wait, owner=caller.label, size=size)
+        elif not self._limiter.try_acquire(caller.label):
+            return False
+        try:
+            await begin()
+        except BaseException:
+            self._limiter.release()
+            raise
+        lease.slot = self._limiter
         return True
 
     async def check_tokens(self, caller: Caller) -> None:
-        named = self._runtime.accounts.named(caller.sender)
-        if not (named and named.daily_tokens):
-            return
-        midnight, limit = time.time() // DAY_S * DAY_S, FIRST_PAGE
-        while True:
-            entries = await self._store.index(_of(caller), limit)
-            if len(entries) < limit or entries[limit - 1].updated < midnight:
-                break
-            limit *= 8
-        known = self._tokens.get(caller.sender, {})
-        self._tokens[caller.sender] = {
-            job.id: max(job.total_usage.total_tokens, known.get(job.id, 0))
-            for entry in entries
-            for job in records.jobs(entry.metadata)
-            if job.sender == caller.sender and (job.updated >= midnight or job.state == "running")
-        }
-        if error := self._over(caller.sender):
-            raise error
-
-    def spend(self, job: JobRecord) -> BudgetExceeded | None:
-        """Notes a job's tokens so far. Gives the error if its budget or its caller's is used up."""
-        tokens = job.total_usage.total_tokens
-        if job.sender in self._tokens:
-            self._tokens[job.sender][job.id] = tokens
-        if job.budget is not None and tokens > job.budget:
-            return BudgetExceeded(f"The job has used {tokens} tokens, past its token_budget of {job.budget}")
-        return self._over(job.sender)
-
-    def job_ended(self) -> None:
-        self._ended.set()
-        self._ended = asyncio.Event()
-
-    def _over(self, sender: str) -> BudgetExceeded | None:
-        named, used = self._runtime.accounts.named(sender), sum(self._tokens.get(sender, {}).values())
-        if not (named and named.daily_tokens and used >= named.daily_tokens):
-            return None
-        return BudgetExceeded(
-            f"You have used {used} tokens today, and your daily_tokens are {named.daily_tokens}: wait for 00:00 UTC, "
-            f"or ask the operator to raise them for the key {sender}"
-        )
-
-    async def _running(self, caller: Caller) -> int:
-        entries = await self._store.index(_of(caller) | {records.OPEN: True})
-        jobs = (job for entry in entries for job in records.jobs(entry.metadata))
-        return sum(job.state == "running" and job.sender == caller.sender for job in jobs)
-
-    async def _pause(self, on_wait: OnWait) -> None:
-        over: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        over.set_result(True)
-        await on_wait(over)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_S):
-                await self._ended.wait()
-        if self._runtime.in_flight.draining:
-            raise draining()
+        named = self._named(caller.sender)
+        if named and named.daily_tokens and (used := (await self._store.standing(caller))[1]) >= named.daily_tokens:
+            raise BudgetExceeded(
+                f"You have used {used} tokens today, and your daily_tokens are {named.daily_tokens}: wait for "
+                f"00:00 UTC, or ask the operator to raise them for the key {caller.sender}"
+            )
 
 
-def _of(caller: Caller) -> Metadata:
-    return {owner_flag(caller.sender, caller.anonymous): True}
+def check_budget(job: Job, tokens: int) -> None:
+    if job.run.budget is not None and tokens > job.run.budget:
+        raise BudgetExceeded(f"The job has used {tokens} tokens, past its token_budget of {job.run.budget}")

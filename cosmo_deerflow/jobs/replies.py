@@ -1,116 +1,136 @@
-"""What the caller of a job is told: its progress, its answer or question, or its error and the way on."""
+"""What a job's caller is told, from its record: its answer or question, its files, or its error and the way on."""
 
-from collections.abc import Iterator, Sequence
+import json
 from contextlib import suppress
-from dataclasses import replace
 
-from pydantic import JsonValue
+from cosmo_deerflow.errors import (
+    WAY_BROKE,
+    BadInput,
+    BadOutput,
+    BridgeError,
+    BudgetExceeded,
+    Busy,
+    Incomplete,
+    NotFound,
+    Overloaded,
+    quoted,
+)
+from cosmo_deerflow.jobs.events import iso_time
+from cosmo_deerflow.jobs.recorder import changed, gone
+from cosmo_deerflow.model.events import FileSoFar, Text
+from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.jobs import Job
+from cosmo_deerflow.model.requests import Caller, FileRequest, RequestContext
+from cosmo_deerflow.model.results import Answer, Data, FilePiece, JobInfo, TextPiece
+from cosmo_deerflow.model.stored import Output, PresentedFile
+from cosmo_deerflow.store.texts import TextStore
+from cosmo_deerflow.threads.accounts import Accounts
 
-from cosmo_deerflow.errors import BadInput, BadOutput, BridgeError, BudgetExceeded, Incomplete, NotFound, Overloaded
-from cosmo_deerflow.jobs.follower import WAY_BROKE, Finished, JobFollower
-from cosmo_deerflow.model.events import Emit, Event, FileSoFar, Reasoning, Retry, Text, ToolResult
-from cosmo_deerflow.model.questions import Question
-from cosmo_deerflow.model.requests import RequestContext
-from cosmo_deerflow.model.results import Answer
-from cosmo_deerflow.runs import records
-from cosmo_deerflow.runs.downloads import download
-from cosmo_deerflow.runs.questions import note_ask, note_question
-from cosmo_deerflow.runs.records import QuestionRecord
-from cosmo_deerflow.runs.run import latest_run
-from cosmo_deerflow.runs.sources import sources
-
+MAX_INLINE_BYTES = 4 << 20  # all of one reply's files
+MAX_PIECE_BYTES = 1 << 20
 MAX_QUOTED_KEY_CHARS = 64
-MAX_WRITES = 3
 
 
-def visible(context: RequestContext, *, stream: bool, tool_outputs: bool) -> Emit:
-    """Sends the events that this caller asked for, and may see."""
+class Replies:
+    """It asks DeerFlow only for a file that was too large to copy."""
 
-    async def emit(events: Sequence[Event]) -> None:
-        shown = [
-            replace(event, output=None) if isinstance(event, ToolResult) and not tool_outputs else event
-            for event in events
-            if stream or not isinstance(event, Text | Reasoning | Retry)
-        ]
-        if shown:
-            await context.emit(shown)
+    def __init__(self, accounts: Accounts, texts: TextStore) -> None:
+        self._accounts = accounts
+        self._texts = texts
 
-    return emit
+    async def answer(self, job: Job, output: Output, context: RequestContext) -> Answer:
+        problems = [(file.name, file.problem.error()) for file in output.files if file.problem]
+        for _, error in problems:
+            if not isinstance(error, NotFound):
+                raise error
+        data, files = (
+            None if output.data is None else Data(json.loads(output.data)),
+            await self._inline(output, context),
+        )
+        facts = output.title, job.usage, job.total_usage, files, tuple(name for name, _ in problems), output.sources
+        return Answer(job.ids, output.text, output.question, data, *facts)
+
+    async def _inline(self, output: Output, context: RequestContext) -> tuple[File, ...]:
+        """The files, with the data of as many as fit a reply."""
+        files, room = [], min(context.reply_bytes, MAX_INLINE_BYTES)
+        for file in (file for file in output.files if not file.problem):
+            data = None
+            if file.copy and file.size <= min(room, context.file_bytes):
+                data, room = await self._texts.read_copy(file, 0, file.size), room - file.size
+            files.append(File(file.name, file.size, data))
+        return tuple(files)
+
+    async def piece(
+        self, job: Job, run_id: str | None, request: FileRequest, context: RequestContext
+    ) -> TextPiece | FilePiece:
+        """A file is looked for in the turn of `run_id`, which its handle names, and then from the latest turn back."""
+        name, offset = request.filename, request.offset
+        turns = await self._texts.outputs(job, limit=1 << 30 if name else 1)
+        own = [output for turn, output in turns if turn == run_id and any(file.name == name for file in output.files)]
+        if job.is_under_way and not own:
+            raise Busy("The run is still going: its files come with its result")
+        if not turns and job.error:
+            raise job.error.error()
+        outputs = [*own, *(output for _, output in turns)] or [Output()]
+        names = tuple(file.name for file in outputs[0].files)
+        if name is None:
+            _check_offset(offset, len(text := outputs[0].text))
+            return TextPiece(job.ids, text[offset : offset + context.text_chars], offset, len(text), names)
+        for file in (file for output in outputs for file in output.files if file.name == name):
+            data = await self._read(job, file, offset, min(context.file_bytes, MAX_PIECE_BYTES))
+            return FilePiece(job.ids, File(name, file.size, data, offset, file.etag))
+        raise NotFound(f"That run presented no file {quoted(name)}; it has: {', '.join(names) or 'none'}")
+
+    async def _read(self, job: Job, file: PresentedFile, offset: int, length: int) -> bytes:
+        if file.problem:
+            raise file.problem.error()
+        _check_offset(offset, file.size)
+        if file.copy:
+            return await self._texts.read_copy(file, offset, length)
+        where = job.conversation
+        if not (piece := await self._accounts.client(where.user).download(where.thread_id, file.path, offset, length)):
+            raise gone(file.name)
+        if (piece.size, piece.etag) != (file.size, file.etag) or (job.successor and not file.etag):
+            raise changed(file.name)
+        return piece.data
+
+    async def explain(
+        self, job: Job, output: Output | None, error: BridgeError, context: RequestContext, was_streamed: bool = False
+    ) -> None:
+        """Adds the job's names and cost to its error, and sends what it wrote to a caller who cannot fetch it."""
+        ids = job.ids
+        error.handle, error.conversation, error.usage = ids.handle, ids.conversation, job.total_usage
+        if isinstance(error, BadInput | NotFound):
+            return
+        if isinstance(error, WAY_BROKE | Overloaded) and not (job.error and output):
+            error.then(f'The run may go on in DeerFlow. Get its answer with /result {ids.handle} (action "result")')
+            return
+        if output and job.run_id and isinstance(error, Incomplete | BadOutput | BudgetExceeded):
+            if context.pushes_partial:
+                with suppress(BridgeError):
+                    text = [Text(output.text)] if output.text and not was_streamed else []
+                    await context.emit([*text, *map(FileSoFar, await self._inline(output, context))])
+            else:
+                error.then(f'The action "file" with the handle {ids.handle} gives its text and files so far')
+        is_plain = len(ids.conversation) <= MAX_QUOTED_KEY_CHARS and ids.conversation.isprintable()
+        ways = [f"continue its conversation: /continue {ids.conversation if is_plain else 'KEY'} PROMPT"] * bool(
+            job.run_id
+        )
+        if job.key and job.may_retry(1 << 62):
+            ways.insert(0, "send its key again" + ("" if job.may_retry(None) else " with a larger token_budget"))
+        hints = [f"to go on, {', or '.join(ways)}"] * bool(ways) + ["to start afresh, use a new key"] * bool(job.key)
+        error.then((hint := "; ".join(hints))[:1].upper() + hint[1:])
+
+    def row(self, job: Job, title: str | None, caller: Caller) -> JobInfo:
+        """A job in the list of `caller`, who may be an operator."""
+        sender = job.run.sender
+        who = sender if sender and not self._accounts.named(sender) else self._accounts.name(job.caller)
+        facts = job.id, job.state, iso_time(job.created), iso_time(job.updated), job.total_usage.total_tokens, who
+        if job.caller.label != caller.label:
+            return JobInfo(*facts)
+        return JobInfo(*facts, job.key.text if job.key else None, job.ids.handle, job.conversation.name, title)
 
 
-async def answer(job: JobFollower, finished: Finished, context: RequestContext, stream: bool, *, again: bool) -> Answer:
-    """`again` is for a caller who did not start the run."""
-    assert job.run and job.reader
-    conversation, outcome = job.conversation, finished.outcome
-    if question := outcome.question:
-        await _note_asking(job, question, context, stream, again=again)
-    files, missing = await download(conversation, outcome.files, context)
-    texts = list(_strings(finished.data.value)) if finished.data else []
-    texts += [outcome.answer] if not texts or "\\" not in outcome.answer else []  # JSON's escapes would spoil a URL
-    cited = await sources(conversation, texts, outcome.files, files, job.reader.seen)
-    return Answer(job.ids, outcome.answer, question, finished.data, outcome.title, *job.usage, files, missing, cited)
-
-
-async def _note_asking(
-    job: JobFollower, question: Question, context: RequestContext, stream: bool, *, again: bool
-) -> None:
-    """All who wait for a job come here at once. They share one record, and 2.0 may lose a write that meets another."""
-    scope, conversation, run = job.scope, job.conversation, job.run
-    assert run
-
-    def is_stored() -> bool:
-        stored = records.read(QuestionRecord, conversation.metadata, records.QUESTION)
-        return stored is not None and stored.run_id == run.id
-
-    if context.link is None and is_stored():
-        return
-    async with scope.claim(conversation.record.locator):
-        for _ in range(MAX_WRITES):
-            await scope.store.refresh(conversation)
-            notes = note_ask(scope.name, conversation, context, run, question.question, stream, again=again)
-            if not is_stored() and (latest := await latest_run(conversation)) and latest.id == run.id:
-                notes |= note_question(run, question)
-            if all(conversation.metadata.get(key) == records.storable(value) for key, value in notes.items()):
-                return
-            await scope.store.write(conversation, notes)
-
-
-def _strings(value: JsonValue) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else []:
-        yield from _strings(part)
-
-
-async def explain(job: JobFollower, error: BridgeError, context: RequestContext, stream: bool) -> None:
-    """Adds the job's names and cost to its error, and sends what it has written to a caller who cannot fetch it."""
-    ids = job.ids
-    error.handle, error.conversation, error.usage = ids.handle, ids.conversation, job.usage[1]
-    if isinstance(error, BadInput | NotFound):
-        return
-    if isinstance(error, WAY_BROKE | Overloaded):
-        error.then(f'The run may go on in DeerFlow. Get its answer with /result {ids.handle} (action "result")')
-        return
-    if job.reader and isinstance(error, Incomplete | BadOutput | BudgetExceeded):
-        if context.pushes_partial:
-            with suppress(BridgeError):
-                await _push_so_far(job, context, stream)
-        else:
-            error.then(f'The action "file" with the handle {ids.handle} gives its text and files so far')
-    key = (
-        ids.conversation if len(ids.conversation) <= MAX_QUOTED_KEY_CHARS and ids.conversation.isprintable() else "KEY"
-    )
-    afresh = "; to start afresh, use a new key" if job.record and job.record.key else ""
-    error.then(
-        f"To go on, continue its conversation: /continue {key} PROMPT{afresh}" if job.run else afresh[2:].capitalize()
-    )
-
-
-async def _push_so_far(job: JobFollower, context: RequestContext, stream: bool) -> None:
-    assert job.reader
-    outcome = job.carried(job.reader.so_far())
-    files, _ = await download(job.conversation, outcome.files, context)
-    was_streamed = stream and not (job.record and job.record.output_schema)
-    await context.emit(
-        [*([Text(outcome.answer)] if outcome.answer and not was_streamed else []), *map(FileSoFar, files)]
-    )
+def _check_offset(offset: int, size: int) -> None:
+    if offset > size:
+        raise BadInput(f"The offset {offset} is past the end, at {size}")

@@ -1,25 +1,39 @@
 """Every request of one scope, typed in and out. It knows neither protocol."""
 
-import time
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import assert_never
 
 from cosmo_deerflow import schemas
-from cosmo_deerflow.errors import BadInput, BridgeError
-from cosmo_deerflow.jobs import lookup, replies
-from cosmo_deerflow.jobs.files import JobFiles
-from cosmo_deerflow.jobs.listing import list_jobs
-from cosmo_deerflow.jobs.lookup import FoundJob
-from cosmo_deerflow.jobs.queue import JobQueue
-from cosmo_deerflow.jobs.scope import Scope
-from cosmo_deerflow.jobs.stop import stop_job
-from cosmo_deerflow.jobs.submission import Submission
-from cosmo_deerflow.jobs.sweeper import Sweeper
-from cosmo_deerflow.jobs.turns import check_budget
-from cosmo_deerflow.jobs.watch import JobWatch
-from cosmo_deerflow.jobs.worker import QueueWorker
-from cosmo_deerflow.model.events import Queued, RunStarted
+from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks, NamedLocks, Shutdown, shut_down
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, Overloaded, Unreachable
+from cosmo_deerflow.gateway.launch import busy
+from cosmo_deerflow.jobs import lookup, scheduler
+from cosmo_deerflow.jobs.changes import Changes
+from cosmo_deerflow.jobs.chores import Chores
+from cosmo_deerflow.jobs.events import Publisher
+from cosmo_deerflow.jobs.follower import Follower, replayed, started
+from cosmo_deerflow.jobs.importer import Importer
+from cosmo_deerflow.jobs.leases import Lease, Leases
+from cosmo_deerflow.jobs.lookup import Lookup
+from cosmo_deerflow.jobs.quotas import Quotas
+from cosmo_deerflow.jobs.reader import TurnReader
+from cosmo_deerflow.jobs.recorder import Recorder
+from cosmo_deerflow.jobs.replies import Replies
+from cosmo_deerflow.jobs.runner import Runner
+from cosmo_deerflow.jobs.runtime import Runtime
+from cosmo_deerflow.jobs.scheduler import Scheduler, every
+from cosmo_deerflow.jobs.session import SessionLock
+from cosmo_deerflow.jobs.submission import MAX_TRIES, Submission
+from cosmo_deerflow.jobs.turns import KeyTaken, Planner
+from cosmo_deerflow.model import ids
+from cosmo_deerflow.model.events import Queued
+from cosmo_deerflow.model.jobs import MOVED_ON, Job, Refused, Stop
 from cosmo_deerflow.model.requests import (
+    Caller,
     FileRequest,
     ListRequest,
     PlainRequest,
@@ -29,19 +43,22 @@ from cosmo_deerflow.model.requests import (
     RunRequest,
     StopRequest,
 )
-from cosmo_deerflow.model.results import Answer, Detached, Notice, Result
-from cosmo_deerflow.runs import catalog, memory, records, uploads
-from cosmo_deerflow.runs.questions import already_answered, find_question
-from cosmo_deerflow.runs.runtime import Runtime, turn_of
+from cosmo_deerflow.model.results import Answer, Detached, JobPage, Notice, Result, Stopped
+from cosmo_deerflow.store.backlog import Backlog
+from cosmo_deerflow.store.conversations import ConversationStore
+from cosmo_deerflow.store.jobs import DAY_S, JobStore
+from cosmo_deerflow.store.texts import TextStore
+from cosmo_deerflow.threads import catalog, files, memory
+from cosmo_deerflow.threads.conversations import Session, Threads
 
-# By then some replica has cancelled an overdue run, unless it cannot be cancelled.
-OVERDUE_WAIT_S = 120
+RETENTION_EVERY_S = 600
 
 
 class JobService:
     """DeerFlow for the callers of one `scope`. With `session`, they all share one conversation.
 
-    `private` holds every caller to the check of DeerFlow's memory. Job events go under `events_name`.
+    `private` holds every caller to the check of DeerFlow's memory. Job events go under `events_name`. With
+    `listed`, only those senders' jobs may wait. One that `stands_by` takes no work until `set_serving`.
     """
 
     def __init__(
@@ -52,135 +69,302 @@ class JobService:
         session: str | None = None,
         events_name: str = "df.default",
         private: bool = False,
+        listed: Collection[str] = (),
+        stands_by: bool = False,
     ) -> None:
         self.runtime = runtime
-        self.scope = Scope(runtime, scope, session, events_name)
-        self._private = private
-        name = runtime.settings.job_queue
-        self._queue = JobQueue(self.scope, runtime.nats, name) if runtime.nats and name else None
-        self._files = JobFiles(self.scope)
-        self._loops = [
-            Sweeper(self.scope, self._queue).run,
-            *([QueueWorker(self.scope, self._queue).run] if self._queue else []),
-        ]
-        self._listening_on: object = None
+        self._private, self._is_serving = private, not stands_by
+        self._settings = settings = runtime.settings
+        self._accounts = accounts = runtime.accounts
+        rows = runtime.database, scope, accounts
+        self.store = store = JobStore(*rows, keeps_events=bool(settings.job_queue))
+        self._texts, conversations, backlog = TextStore(*rows), ConversationStore(*rows), Backlog(*rows)
+        self._threads = threads = Session(accounts, scope, session) if session else Threads(accounts, scope)
+        self._session = SessionLock(settings) if session else None
+        self._changes = Changes(store)
+        self._leases = Leases(store, self._changes, settings.run_timeout_s)
+        self._quotas = quotas = Quotas(store, runtime.limiter, accounts.named, settings.max_queue)
+        self._chores = Chores(accounts, store, backlog, conversations)
+        recorder = Recorder(accounts, self._texts, conversations)
+        self.importer = Importer(settings, threads, store, self._texts, conversations, recorder, self._chores, listed)
+        self._lookup, self._replies = Lookup(store, self._texts, self.importer), Replies(accounts, self._texts)
+        self._follower = Follower(accounts, store, self._changes, self.importer, settings.max_resumes > 0)
+        self._planner = Planner(settings, store, self._texts, threads, self.importer)
+        work = quotas, self._chores, runtime.reports, runtime.in_flight
+        self._new_runner = partial(Runner, settings, accounts, self._texts, recorder, *work)
+        way = accounts, self._planner, quotas, runtime.in_flight, runtime.tasks, runtime.bucket, self._session
+        self._new_submission = partial(Submission, settings, *way)
+        room = quotas, runtime.limiter, runtime.in_flight, runtime.tasks
+        self._scheduler = Scheduler(store, accounts, self._leases, *room, self._drive, settings.run_timeout_s, listed)
+        self._publisher = Publisher(backlog, runtime.nats, name, events_name) if (name := settings.job_queue) else None
+        store.listeners += [self._publisher.wake] if self._publisher else []
+        self._key_locks = NamedLocks()
+        self._upkeep, self._housekeeping = BackgroundTasks(), BackgroundTasks()
 
     async def start(self) -> None:
-        """Opens the streams, and starts the housekeeping. It may be called again."""
-        nats, events = self.runtime.nats, self.scope.events
-        if self._queue and events and nats and self._listening_on is not (nc := await nats()):
-            await self._queue.stream.open()
-            await events.stream.open()
-            self._listening_on = nc
-            await events.listen(self.scope.states.wake)
-        self.runtime.keep_running(*self._loops)
+        """Opens the store and the events' stream, and starts what goes on in the background. It may be called again."""
+        await self.runtime.database.open()
+        if self._publisher and not self._upkeep:
+            await self._publisher.stream.open()
+        if not self._upkeep:
+            self._upkeep.spawn(self._changes.run())
+            self._upkeep.spawn(self._leases.run())
+            if self._publisher:
+                self._upkeep.spawn(self._publisher.run())
+        if self._is_serving and not (self._housekeeping or self.runtime.in_flight.draining):
+            self._housekeeping.spawn(self.importer.take_open())
+            self._housekeeping.spawn(every(scheduler.TICK_S, self._scheduler.tick, "look for jobs that have no host"))
+            self._housekeeping.spawn(every(scheduler.TICK_S, self._chores.do_due, "do chores"))
+            if max_age_s := (self._settings.delete_threads_after_days or 0) * DAY_S:
+                pause_s, delete = min(RETENTION_EVERY_S, max(max_age_s / 2, scheduler.TICK_S)), self._chores.delete_idle
+                self._housekeeping.spawn(every(pause_s, partial(delete, max_age_s), "delete idle threads"))
+
+    async def identify_store(self) -> tuple[str, float]:
+        await self.runtime.database.open()
+        return self.runtime.database.id, self.runtime.database.created
+
+    async def set_serving(self, is_serving: bool) -> None:
+        """One that stands by neither imports nor schedules, and gives up its leases."""
+        self._is_serving = is_serving
+        if not is_serving:
+            await self._housekeeping.close()
+            self._leases.give_up()
+        await self.start()
 
     def stopped(self, trace_id: str) -> None:
         """A question on this trace will get no answer."""
-        if self.scope.session:
-            self.scope.session.lock.drop(trace_id)
+        if self._session:
+            self._session.drop(trace_id)
 
     async def drain(self) -> None:
-        if self.scope.session:
-            self.scope.session.lock.limiter.close()
-        await self.runtime.drain()
+        if self._session:
+            self._session.limiter.close()
+        await asyncio.gather(self.runtime.drain(), self._housekeeping.close())
+
+    async def aclose(self) -> None:
+        await self.drain()
+        was_running = bool(self._upkeep)
+        await self._upkeep.close()
+        if self._publisher and was_running:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._publisher.flush(), FAREWELL_S)
 
     async def handle(self, request: Request, context: RequestContext) -> Result:
         """Raises BridgeError. Cancelling it cancels the run that it started, but none that it only follows."""
-        scope, caller = self.scope, context.caller
+        caller = context.caller
+        if not self._is_serving:
+            raise Overloaded("This host stands by for another, and started nothing: send the request again")
         if isinstance(request, RunRequest):
             return await self._run(request, context)
         if isinstance(request, PlainRequest) and request.action == "new":
             return await self._new(context)
-        async with self.runtime.errand(caller):
+        async with self._errand(caller):
             match request:
                 case ResultRequest():
-                    found = await lookup.find_job(scope, caller, request.job)
+                    job = await self._follower.standing(await self._lookup.job(caller, request.job))
+                    job = await self._lookup.caught_up(job)
                 case StopRequest():
-                    return await stop_job(scope, self._queue, caller, request.job)
+                    return await self._stop(request, caller)
                 case FileRequest():
-                    return await self._files.piece(request, context)
+                    return await self._file(request, context)
                 case ListRequest():
-                    return await list_jobs(scope, caller, request)
+                    return await self._list(request, caller)
                 case PlainRequest():
-                    return await self._plain(request, context)
+                    return await self._plain(request, caller)
                 case _:
                     assert_never(request)
-        return await self._result(found, context, bool(request.stream))
+        try:
+            with self.runtime.watchers.hold(caller.label):
+                return await self._reply(job, self._reader(context, request.stream), context)
+        except Refused:
+            raise ids.unknown_handle() from None
+
+    @asynccontextmanager
+    async def _errand(self, caller: Caller) -> AsyncIterator[None]:
+        """Bounds work that is a few short requests."""
+        async with self.runtime.in_flight.limited(None), self.runtime.errands.hold(owner=caller.label):
+            await self._accounts.identify()
+            yield
+
+    def _reader(self, context: RequestContext, stream: bool | None) -> TurnReader:
+        return TurnReader(self._accounts, self._settings, context.emit, stream=bool(stream))
+
+    async def _drive(self, lease: Lease) -> None:
+        """For a job that has no caller here."""
+        runner = self._new_runner(lease, reader := TurnReader(self._accounts, self._settings))
+        runner.leave()
+        try:
+            await runner.drive()
+        finally:
+            reader.close()
 
     async def _run(self, request: RunRequest, context: RequestContext) -> Answer | Detached:
-        submission = None
+        began, asked, may_retry = self.runtime.database.now(), None, True
         try:
-            await self._check(request, context)
-            asked = None
-            if request.reply:
-                async with self.runtime.errand(context.caller):
-                    asked = await find_question(self.scope.conversations, context, request.reply)
-                if asked.ask and context.link:
-                    context.link.finalize |= asked.ask.finalize
-                    request = replace(request, stream=asked.ask.stream) if request.stream is None else request
-            submission = Submission(self.scope, self._queue, request, context, asked)
-            reply = await submission.submit()
+            async with self.runtime.in_flight.limited(None, Shutdown.NEVER):
+                await self._check(request, context)
+                if request.reply:
+                    async with self._errand(context.caller):
+                        asked = await self._lookup.question(context, request.reply)
+                    if asked.ask and context.link:
+                        context.link.finalize |= asked.ask.finalize
+                        request = replace(request, stream=asked.ask.stream) if request.stream is None else request
+                for _ in range(MAX_TRIES):
+                    lease, reader = self._leases.new(), self._reader(context, request.stream)
+                    runner = self._new_runner(lease, reader, context.trace_id)
+                    submission = self._new_submission(lease, runner, request, context, asked, began)
+                    try:
+                        return await self._submit(submission, request, context, may_retry)
+                    except (KeyTaken, Refused):  # the key's job has appeared, or has been undone
+                        may_retry &= submission.failed is None
+                    except asyncio.CancelledError:
+                        # A task of its own, so that a second STOP cannot interrupt it.
+                        await asyncio.shield(self.runtime.tasks.spawn(submission.abandon(self._follower)))
+                        raise
+                raise busy()
         except BridgeError as error:
-            if not (submission and submission.execution and submission.execution.run):
-                self.runtime.report_failure(context.trace_id, context.caller, error)
+            if error.usage is None or not error.handle:  # a job's own error is in its run's log line
+                self.runtime.reports.failure(context.trace_id, context.caller, error)
             raise
-        if not isinstance(reply, FoundJob):
-            return reply
-        if not request.detach:
-            return await self._result(reply, context, bool(request.stream))
-        ids = reply.conversation.ids(reply.job, reply.job.run_id if reply.job else None)
-        await context.emit([RunStarted(ids.handle, ids.conversation, ids.job_id)])
-        return Detached(ids)
 
     async def _check(self, request: RunRequest, context: RequestContext) -> None:
         """All that can be refused before the prompt waits."""
-        catalog.run_options(request, self.runtime.settings)
-        check_budget(request, self.runtime.settings.token_budget)
-        uploads.check_objects(request, self.runtime.bucket)
-        if request.key is not None:
-            lookup.check_key(context.caller, request.key)
+        catalog.run_options(request, self._settings)
+        if (ceiling := self._settings.token_budget) and (request.token_budget or 0) > ceiling:
+            raise BadInput(f"The token_budget {request.token_budget} is above this host's ceiling of {ceiling}")
+        files.check_objects(request, self.runtime.bucket)
+        if request.key is not None and context.caller.anonymous and not ids.is_uuid(request.key):
+            raise BadInput("The key of an unsigned request must be a random UUID, since whoever knows it has the job")
         if request.output_schema is not None:
             await schemas.check_schema(request.output_schema)
+        await self._accounts.identify()
         if self._private or context.caller.private:
-            await self.runtime.accounts.require_private()
-        await self.runtime.accounts.prove()
+            await self._accounts.require_private()
+        await self._accounts.prove()
 
-    async def _result(self, found: FoundJob, context: RequestContext, stream: bool) -> Answer:
-        emit = replies.visible(context, stream=stream, tool_outputs=self.runtime.settings.tool_outputs)
-        watch = JobWatch(self.scope, found, emit)
-        with self.runtime.watchers.hold(turn_of(context.caller)):
-            try:
+    async def _submit(
+        self, submission: Submission, request: RunRequest, context: RequestContext, may_retry: bool
+    ) -> Answer | Detached:
+        caller, reader, known = context.caller, submission.runner.reader, None
+        if request.key is None:
+            await submission.begin()
+        else:
+            with self.runtime.watchers.hold(caller.label, request.size):
+                async with self._key_locks[f"{caller.sender} {request.key}"]:  # others with this key take no slot
+                    prints = await lookup.fingerprints(request, self._settings, self.runtime.bucket)
+                    if known := await self._lookup.stored(caller, request.key):
+                        lookup.check_same(known, prints)
+                    # Those who were waiting when it failed get its error.
+                    is_due = known and may_retry and known.updated <= submission.began
+                    if not known or (is_due and known.may_retry(request.token_budget)):
+                        await submission.begin(prints, known)
+                        known = None
+        if known:
+            await files.discard_objects(request, self.runtime.bucket)
+            with self.runtime.watchers.hold(caller.label):
+                if not request.detach:
+                    return await self._reply(await self._lookup.caught_up(known), reader, context)
+                await context.emit([started(known := await self._follower.accepted(known))])
+                return Detached(known.ids)
+        job, error = await submission.outcome()
+        if request.detach and submission.accepted_as:
+            return Detached(submission.accepted_as)
+        is_down = isinstance(error, Unreachable) and not self.runtime.gateway.http.reachable
+        if error and not (is_down and self._settings.max_resumes and submission.accepted_as):
+            await self._replies.explain(job, None, error, context)
+            raise error
+        return await self._reply(job, reader, context, submission)
+
+    async def _reply(
+        self, job: Job, reader: TurnReader, context: RequestContext, own: Submission | None = None
+    ) -> Answer:
+        """Waits until the job asks or ends. `own` is the submission that this caller made of it."""
+        output = own.runner.output if own else None
+        try:
+            if not output:
+                if own and self.runtime.in_flight.draining:
+                    raise shut_down()
                 async with self.runtime.in_flight.limited(None):
-                    run = await watch.locate()
-                    finished = await watch.result(max(run.record.deadline - time.time(), 0) + OVERDUE_WAIT_S)
-                    return await replies.answer(watch, finished, context, stream, again=True)
-            except BridgeError as error:
-                await replies.explain(watch, error, context, stream)
-                raise
-            finally:
-                watch.release()
+                    job = await self._follower.follow(job, reader, is_told=bool(own and own.accepted_as))
+                output = await self._texts.output(job)
+                if job.run_id and not (reader.job and reader.job.run_id == job.run_id):
+                    await reader.show(job, replayed(job, output))
+            if job.error:
+                raise job.error.error()
+            await self._lookup.note_ask(job, output, context, reader.stream, again=own is None)
+            return await self._replies.answer(job, output, context)
+        except BridgeError as error:
+            await self._replies.explain(job, output, error, context, was_streamed=reader.stream and not job.run.typed)
+            raise
+        finally:
+            reader.close()
 
-    async def _plain(self, request: PlainRequest, context: RequestContext) -> Notice:
-        accounts = self.runtime.accounts
+    async def _stop(self, request: StopRequest, caller: Caller) -> Stopped:
+        is_own, named = True, self._accounts.named(caller.sender)
+        if request.job.handle and ids.is_job_id(request.job.handle):
+            job = await self._lookup.by_id(caller, request.job.handle, is_operator=bool(named and named.operator))
+            is_own = job.caller.label == caller.label
+        else:
+            job = await self._lookup.job(caller, request.job)
+        job = await self._lookup.caught_up(job) if job.state == "input_required" else job
+        job, is_stopped = await self._follower.stop(await self._follower.standing(job) if is_own else job)
+        self.stopped(job.id)
+        return Stopped(job.ids if is_own else None, is_stopped, job.total_usage)
+
+    async def _file(self, request: FileRequest, context: RequestContext) -> Result:
+        job, run_id = await self._lookup.job(context.caller, request.job), None
+        if request.job.handle and request.filename:
+            run_id = ids.Handle.read(request.job.handle).target
+        if job.answered and not any(request.filename == file.name for file in (await self._texts.output(job)).files):
+            job = await self._follower.standing(job)
+        return await self._replies.piece(job, run_id, request, context)
+
+    async def _list(self, request: ListRequest, caller: Caller) -> JobPage:
+        if caller.anonymous:
+            raise Forbidden(
+                "Unsigned callers cannot be told apart, so there is no list of yours: sign your requests, "
+                "or keep the handles or keys of your jobs"
+            )
+        named = self._accounts.named(caller.sender)
+        page = await self.store.page(None if named and named.operator else caller.label, request.offset, request.limit)
+        return JobPage(tuple(self._replies.row(job, title, caller) for job, title in page))
+
+    async def _plain(self, request: PlainRequest, caller: Caller) -> Notice:
+        accounts = self._accounts
+        own = accounts.own_users(self.store.scope, caller)
         if request.action == "models":
-            return await catalog.list_models(accounts.service, self.runtime.settings)
+            return await catalog.list_models(accounts.service, self._settings)
         if request.action == "skills":
-            own = accounts.own_users(self.scope.name, context.caller)
             return await catalog.list_skills(accounts.client(own[0]) if own else accounts.service)
-        user = await memory.own_user(self.scope.conversations, context.caller, request.conversation)
+        if not accounts.uses_token or self._session:
+            raise Forbidden(
+                "You have no DeerFlow user of your own here, so its memory is not yours to read or erase: "
+                "that takes a host with deerflow_token and no named session"
+            )
+        if request.conversation is not None:
+            if not (where := await self.importer.conversation(caller, ids.locator_of(request.conversation))):
+                raise ids.unknown_conversation()
+            own = [where.user] if where.user else []
+        if not own:
+            raise Forbidden(
+                "Only a DeerFlow user of your own has a memory to read or erase: sign your requests, "
+                "or name a conversation, as in /continue KEY /memory"
+            )
         if request.action == "memory":
-            return await memory.show_memory(accounts, user)
-        await memory.erase(accounts, user)
+            return await memory.show_memory(accounts.client(own[0]))
+        await self._chores.erase_memory(own[0])
         return Notice("DeerFlow has forgotten what it remembered of you.", {"forgotten": True})
 
     async def _new(self, context: RequestContext) -> Notice:
-        if not (session := self.scope.session):
+        if not (self._session and isinstance(session := self._threads, Session)):
             raise BadInput("/new is for a named session: here every prompt starts a new conversation anyway")
-        turn = session.lock.take(None, lambda _: context.emit([Queued()]), turn_of(context.caller))
-        async with self.runtime.in_flight.limited(self.runtime.settings.run_timeout_s), turn:
-            await self.runtime.accounts.prove()
-            retired, fresh = await session.renew(context.caller)
-            if (job := records.latest_job(retired.metadata)) and job.state == "input_required":
-                await self.scope.states.change(retired, job, already_answered())
+        turn = self._session.limiter.hold(lambda _: context.emit([Queued()]), owner=context.caller.label)
+        async with self.runtime.in_flight.limited(self._settings.run_timeout_s), turn:
+            await self._accounts.identify()
+            await session.retire(retired := await session.current())
+            job = await self.store.latest((await self.importer.thread(retired)).thread_id)
+            if job and job.state == "input_required":
+                with suppress(Refused):
+                    await self.store.update(job, Stop(MOVED_ON, only="input_required"))
+            fresh = (await session.current()).conversation
         return Notice("The session is on a fresh thread.", {"conversation": session.name, "thread_id": fresh.thread_id})

@@ -1,237 +1,219 @@
-"""Takes one prompt from admission to its reply: its key, its turn, its slot, its files and its run."""
+"""Takes one prompt or answer in: its turn, its slot, its row and its files. Then its job is driven, or queued."""
 
 import asyncio
-import time
-from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from typing import Literal
 
-from cosmo_deerflow.concurrency import Shutdown, Ticket, draining
-from cosmo_deerflow.errors import BridgeError, Busy, KeyConflict, ShuttingDown, StopFailed
+from cosmo_deerflow.bus.objects import Bucket
+from cosmo_deerflow.concurrency import BackgroundTasks, InFlight, Shutdown, draining
+from cosmo_deerflow.errors import BridgeError, Busy, Overloaded, ShuttingDown
+from cosmo_deerflow.gateway.launch import busy
 from cosmo_deerflow.gateway.names import needs_conversion
-from cosmo_deerflow.jobs import lookup, replies
-from cosmo_deerflow.jobs.execution import JobExecution
-from cosmo_deerflow.jobs.follower import WAY_BROKE
-from cosmo_deerflow.jobs.lookup import FoundJob, KeyThread
-from cosmo_deerflow.jobs.queue import JobQueue
-from cosmo_deerflow.jobs.scope import Scope
-from cosmo_deerflow.jobs.turns import Turn, next_turn
-from cosmo_deerflow.model import ids
-from cosmo_deerflow.model.events import Queued, RunStarted, Status
+from cosmo_deerflow.jobs.follower import Follower, started
+from cosmo_deerflow.jobs.leases import Lease
+from cosmo_deerflow.jobs.lookup import Asked
+from cosmo_deerflow.jobs.quotas import Quotas
+from cosmo_deerflow.jobs.runner import Runner
+from cosmo_deerflow.jobs.session import SessionLock
+from cosmo_deerflow.jobs.turns import KeyTaken, Planner, Turn
+from cosmo_deerflow.model.events import Queued, Status, ignore
+from cosmo_deerflow.model.jobs import Begin, Enqueue, Job, LeaseLost, Refused, Reopen
 from cosmo_deerflow.model.requests import RequestContext, RunRequest
-from cosmo_deerflow.model.results import Answer, Detached
-from cosmo_deerflow.runs import records, uploads
-from cosmo_deerflow.runs.claims import Claim
-from cosmo_deerflow.runs.questions import Asked
-from cosmo_deerflow.runs.records import KeyRecord
-from cosmo_deerflow.runs.runtime import turn_of
-from cosmo_deerflow.runs.store import Conversation
+from cosmo_deerflow.model.results import JobIds
+from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.store import jobs
+from cosmo_deerflow.store.jobs import Conflict, QueueFull, Texts
+from cosmo_deerflow.threads import files, records
+from cosmo_deerflow.threads.accounts import Accounts
 
 BUSY_CHECK_S = 1
+MAX_TRIES = 5  # to write a job in a conversation that others change meanwhile
 
 
 class Submission:
-    """One prompt or answer. Its work is a task of its own, so that the job can outlive its caller."""
+    """Its work is a task of its own, so that the job can outlive its caller. The request came at `began`."""
 
     def __init__(
-        self, scope: Scope, queue: JobQueue | None, request: RunRequest, context: RequestContext, asked: Asked | None
+        self,
+        settings: RunSettings,
+        accounts: Accounts,
+        planner: Planner,
+        quotas: Quotas,
+        in_flight: InFlight,
+        tasks: BackgroundTasks,
+        bucket: Bucket | None,
+        session: SessionLock | None,
+        lease: Lease,
+        runner: Runner,
+        request: RunRequest,
+        context: RequestContext,
+        asked: Asked | None,
+        began: float,
     ) -> None:
-        self.execution: JobExecution | None = None
-        self._scope = scope
-        self._runtime = scope.runtime
-        self._queue = queue if request.detach and not scope.session else None
-        self._request = request
-        self._context = context
-        self._asked = asked
-        self._began = time.time()
-        self._reply: asyncio.Future[Answer | Detached | FoundJob] = asyncio.get_running_loop().create_future()
-        self._running, self._starting = AsyncExitStack(), AsyncExitStack()
-        self._claim: Claim | None = None
-        self._fingerprints: list[str] = []
-        self._has_waited = False
+        self.runner, self.began = runner, began
+        self.failed: Job | None = None
+        self.accepted_as: JobIds | None = None  # once the job has a run, or is in the queue
+        self._accounts, self._planner, self._quotas, self._bucket = accounts, planner, quotas, bucket
+        self._in_flight, self._tasks, self._session, self._lease = in_flight, tasks, session, lease
+        self._request, self._context, self._asked = request, context, asked
+        self._deadline = began + settings.run_timeout_s
+        self._may_queue = bool(request.detach and settings.job_queue and not session)
+        self._is_stored, self._is_settled = asyncio.Event(), asyncio.Event()
+        self._has_waited = self._has_turn = False
+        self._prints: tuple[str, ...] = ()
+        self._turn: Turn | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._error: Exception | None = None
 
-    async def submit(self) -> Answer | Detached | FoundJob:
-        """A FoundJob is the one that the request's key has already."""
-        work = self._runtime.tasks.spawn(self._work())
-        try:
-            return await asyncio.shield(self._reply)
-        except asyncio.CancelledError:
-            if await self._outlives_caller():
-                assert self.execution
-                self.execution.leave()
-                self._reply.cancel()
-                raise
-            work.cancel()
-            await asyncio.wait([work])
-            if not self._reply.cancel() and isinstance(failure := self._reply.exception(), StopFailed):
-                raise failure from None
-            raise
+    async def begin(self, prints: tuple[str, ...] = (), failed: Job | None = None) -> None:
+        """Returns once the job has a row, or the work has ended. `prints` are the fingerprints of a keyed request,
+        and `failed` is its key's job, if that is to be retried."""
+        self._prints, self.failed, self._task = prints, failed, self._tasks.spawn(self._work())
+        await self._is_stored.wait()
 
-    async def _outlives_caller(self) -> bool:
-        """A job goes on without a caller who has vanished if it has a key, or if someone else follows it."""
-        execution = self.execution
-        if execution is None or not self._context.caller_vanished():
-            return False
-        if execution.job.key is None and execution.run:
-            with suppress(BridgeError):
-                fresh = await self._scope.store.read(execution.conversation.user, execution.conversation.thread_id)
-                return fresh is not None and fresh.metadata.get(records.FOLLOWED) == execution.run.id
-        return execution.job.key is not None
+    async def outcome(self) -> tuple[Job, BridgeError | None]:
+        """The job once this host is done with it or, if it is detached, has accepted it; and the error for which it
+        was left to another host. Raises if there is no job."""
+        await self._is_settled.wait()
+        lease, error = self._lease, self._error
+        if error and (not lease.held or lease.is_undone or not isinstance(error, BridgeError | LeaseLost)):
+            raise error
+        return lease.job, error if isinstance(error, BridgeError) and lease.job.is_under_way else None
+
+    async def abandon(self, follower: Follower) -> None:
+        """Its caller has gone. One who only vanished leaves the job going if it has a key, or another follows it."""
+        lease, self.runner.reader.emit = self._lease, ignore
+        if self._task and not (self.accepted_as or lease.may_have_run):
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        elif self._task and self._context.caller_vanished() and (lease.job.key or lease.job.followed):
+            self.runner.leave()
+        elif self._task and lease.job.is_under_way:
+            await follower.stop(lease.job)
 
     async def _work(self) -> None:
         try:
-            async with self._runtime.in_flight.limited(None, Shutdown.NEVER) as ticket, self._running, self._starting:
-                await self._serve(ticket)
+            async with self._in_flight.limited(None, Shutdown.NEVER), self._lease as lease:
+                try:
+                    async with self._in_flight.limited(None), lease.until(self._deadline):
+                        turn = await self._prepare()
+                except ShuttingDown:
+                    raise draining() from None
+                if lease.job.owner == lease.owner:
+                    await self.runner.drive(turn.prompt, turn.listed, self._on_accepted)
+                    if self._session and lease.job.state == "input_required" and self.runner.is_attended:
+                        self._session.keep(lease.job.id, self._context.trace_id)
         except Exception as error:
-            if not self._reply.done():
-                self._reply.set_exception(error)
-            elif not isinstance(error, BridgeError):  # those are in the run's log line
+            self._error = error
+            if self._is_settled.is_set() and not isinstance(error, BridgeError | Refused):  # nobody else would log it
                 raise
-
-    def _give(self, reply: Answer | Detached | FoundJob) -> None:
-        if not self._reply.done():
-            self._reply.set_result(reply)
-
-    async def _serve(self, ticket: Ticket) -> None:
-        request, context, scope = self._request, self._context, self._scope
-        try:
-            async with self._runtime.in_flight.limited(scope.settings.run_timeout_s):
-                prepared = await self._prepare()
-        except ShuttingDown:
-            raise draining() from None
-        if prepared is None:
-            return
-        conversation, turn = prepared
-        stream = bool(request.stream)
-        emit = replies.visible(context, stream=stream, tool_outputs=scope.settings.tool_outputs)
-        self.execution = execution = JobExecution(
-            scope, conversation, turn.job, context.trace_id, emit, is_detached=request.detach
-        )
-        try:
-            finished = await execution.start(turn, self._began, self._claim, self._started)
-            if not self._reply.done():
-                ticket.lasts_until(Shutdown.FAREWELL_OVER)
-                # Still in turn, so that a session's next run cannot overwrite the files first.
-                answer = await replies.answer(execution, finished, context, stream, again=False)
-                if scope.session and answer.question:
-                    scope.session.lock.keep(str(answer.ids.run_id), context.trace_id)
-                self._give(answer)
-        except BridgeError as error:
-            if not self._reply.done() and (execution.run or (execution.may_have_run and isinstance(error, WAY_BROKE))):
-                await replies.explain(execution, error, context, stream)
-            raise
         finally:
-            execution.release()
+            if self._session and self._has_turn:
+                self._session.limiter.release()
+            if not self.runner.is_attended:
+                self.runner.reader.close()
+            self._is_stored.set()
+            self._is_settled.set()
 
-    async def _started(self) -> None:
-        assert self.execution
-        execution, job_ids = self.execution, self.execution.ids
-        await self._starting.aclose()
-        await execution.emit([RunStarted(job_ids.handle, job_ids.conversation, job_ids.job_id)])
-        await uploads.discard_objects(self._request, self._runtime.bucket)
-        if self._request.detach:
-            with suppress(BridgeError):  # so that a listing has this handle
-                await execution.save_progress()
-            execution.leave()
-            self._give(Detached(job_ids))
-
-    async def _prepare(self) -> tuple[Conversation, Turn] | None:
-        """All that comes before the run. None if the reply is given already."""
-        request, caller, scope = self._request, self._context.caller, self._scope
-        if request.key is not None:
-            with self._runtime.watchers.hold(turn_of(caller), request.size):
-                # Others with this key wait here, and take no slot.
-                alone = scope.key_locks[f"{caller.sender} {request.key}"]
-                await self._starting.enter_async_context(alone)
-            self._fingerprints = await lookup.fingerprints(scope, request)
-            if await self._joined(await lookup.read_key(scope, caller, request.key)):
-                return None
-        # The turn comes first: prompts that wait for it must not use up the slots that an answer needs.
-        if scope.session:
-            answering = self._asked.run_id if self._asked else None
-            turn_taken = scope.session.lock.take(answering, self._say_queued, turn_of(caller), request.size)
-            await self._running.enter_async_context(turn_taken)
-        on_wait = None if self._queue else self._say_queued
-        has_slot = await scope.quotas.admit(caller, self._running, self._starting, on_wait, request.size)
-        while True:
-            if self._has_waited:
-                await self._context.confirm_caller()
-                await scope.quotas.check_tokens(caller)
-            try:
-                async with AsyncExitStack() as claims:
-                    prepared = await self._take_turn(claims)
-                    self._starting.push_async_exit(claims.pop_all())
-                break
-            except Busy:
-                if not scope.session:
-                    raise
-            await self._say_queued()  # behind a run that an earlier host left going
-            await asyncio.sleep(BUSY_CHECK_S)
-        if prepared and self._queue and not has_slot:
-            conversation, turn = prepared
-            await self._queue.add(conversation, turn, self._claim)
-            await uploads.discard_objects(request, self._runtime.bucket)
-            job_ids = conversation.ids(turn.job, None)
-            await self._context.emit([RunStarted(job_ids.handle, job_ids.conversation, job_ids.job_id), Queued()])
-            self._give(Detached(job_ids))
-            return None
-        return prepared
-
-    async def _take_turn(self, claims: AsyncExitStack) -> tuple[Conversation, Turn] | None:
-        request, caller, scope, key_thread = self._request, self._context.caller, self._scope, None
-        held: set[str] = set()
-
-        async def claim(locator: str) -> None:
-            if locator not in held:
-                held.add(locator)
-                self._claim = await claims.enter_async_context(scope.claim(locator))
-
-        if request.key is not None:
-            await claim(ids.locator_of(lookup.key_conversation(scope, request.key)))
-            if await self._joined(key_thread := await lookup.read_key(scope, caller, request.key)):
-                return None
-        if self._asked:
-            await claim((conversation := self._asked.conversation).record.locator)
-            await scope.store.refresh(conversation, to_use=True)
-        elif scope.session:
-            await claim((conversation := await scope.session.open(caller, request.conversation)).record.locator)
-        elif request.conversation is not None:
-            await claim(ids.locator_of(request.conversation))
-            conversation = await scope.conversations.open(caller, request.conversation)
-        else:  # nobody else can name a new conversation
-            conversation = key_thread.conversation if key_thread else await scope.conversations.open(caller, None)
-        job_id = key_thread.record.job if key_thread and key_thread.record else None
-        turn = await next_turn(
-            scope, conversation, request, caller, self._asked.run_id if self._asked else None, job_id
-        )
-        if key_thread:
-            record = KeyRecord(job=turn.job.id, locator=conversation.record.locator, fingerprints=self._fingerprints)
-            if key_thread.conversation is conversation:
-                turn.notes[records.KEY] = record.dump()
-            else:
-                await scope.store.write(key_thread.conversation, {records.KEY: record.dump()})
-        return conversation, await self._with_files(conversation, turn)
-
-    async def _with_files(self, conversation: Conversation, turn: Turn) -> Turn:
-        if not (self._request.attachments or self._request.objects):
-            return turn
-        await self._scope.store.write(conversation, {})  # makes its thread
-        stored = await uploads.upload(conversation, self._request, self._runtime.bucket)
-        if raw := [file.filename for file in stored if needs_conversion(file.filename) and not file.converted]:
-            hint = "its file tools cannot read that unless uploads.auto_convert_documents is on in DeerFlow's config"
-            await self._context.emit([Status(f"DeerFlow did not convert {', '.join(raw)} to text: {hint}")])
-        return replace(turn, prompt=replace(turn.prompt, uploads=tuple(stored)))
-
-    async def _joined(self, key: KeyThread) -> bool:
-        if not (key.found and key.record):
-            return False
-        if set(key.record.fingerprints).isdisjoint(self._fingerprints):
-            raise KeyConflict(
-                "That key was used for another request: its prompt, files, conversation, mode, model, assistant "
-                "or output_schema differ. Send the same request, or use a new key"
+    async def _prepare(self) -> Turn:
+        request, caller, lease = self._request, self._context.caller, self._lease
+        await self._quotas.check_tokens(caller)
+        if self._session:  # it comes first: prompts that wait for it must not use up the slots that an answer needs
+            await self._session.acquire(
+                self._asked.job.id if self._asked else None, self._say_queued, caller.label, request.size
             )
-        await uploads.discard_objects(self._request, self._runtime.bucket)
-        self._give(key.found)
-        return True
+            self._has_turn = True
+        if not await self._quotas.admit(
+            caller, lease, self._begin, None if self._may_queue else self._wait, request.size
+        ):
+            await self._store("queued")
+        assert self._turn
+        turn, job = self._turn, lease.job
+        if turn.key_record and job.key:
+            await self._accounts.client(job.key.user).annotate(
+                job.key.thread_id, {records.KEY: records.dump(turn.key_record)}
+            )
+        if turn.prompt and (request.attachments or request.objects):
+            gateway, thread_id = self._accounts.client(job.conversation.user), job.conversation.thread_id
+            stored = await files.upload(gateway, thread_id, request, self._bucket, lease.confirm)
+            turn = replace(turn, prompt=replace(turn.prompt, uploads=tuple(stored)))
+            if raw := [file.filename for file in stored if needs_conversion(file.filename) and not file.converted]:
+                hint = (
+                    "its file tools cannot read that unless uploads.auto_convert_documents is on in DeerFlow's config"
+                )
+                await self._context.emit([Status(f"DeerFlow did not convert {', '.join(raw)} to text: {hint}")])
+        if job.state == "queued":
+            try:
+                await lease.update(Enqueue(), Texts(turn.prompt))
+            except QueueFull:
+                most = f"{jobs.MAX_QUEUED_JOBS} jobs or {jobs.MAX_QUEUED_BYTES >> 30} GiB"
+                raise Overloaded(
+                    f"The queue is full: it holds {most}, and one caller half of that. Try later"
+                ) from None
+            await self._on_accepted()
+        return turn
+
+    async def _wait(self, _: object) -> None:
+        """A keyed prompt is stored while it waits, so that its key can stop it."""
+        if self._request.key is not None and not self._lease.held:
+            await self._store("queued")
+        await self._say_queued()
+
+    async def _begin(self) -> None:
+        caller = self._context.caller
+        if self._has_waited:
+            await self._context.confirm_caller()
+            await self._quotas.check_tokens(caller)
+        if self._turn and self._lease.held:
+            self._turn = replace(self._turn, listed=None)  # the thread may have moved on while it waited
+            await self._lease.take(self._lease.job, Begin(self._deadline), max_runs=self._quotas.max_runs(caller))
+        else:
+            await self._store("running")
+
+    async def _store(self, state: Literal["queued", "running"]) -> None:
+        request, caller, tries = self._request, self._context.caller, 0
+        while not self._lease.held:
+            try:
+                asked = (self._asked.job, self._asked.run_id) if self._asked else None
+                plan = (
+                    self._planner.retry(self.failed, request)
+                    if self.failed
+                    else self._planner.plan(request, caller, asked, self._prints)
+                )
+                await self._write(await plan, state)
+            except (Conflict, Refused):
+                if request.key is not None:
+                    raise KeyTaken from None  # or it will be planned again, if it is not
+                if (tries := tries + 1) >= MAX_TRIES:
+                    raise busy() from None
+            except Busy:
+                if not self._session:
+                    raise
+                await self._say_queued()  # behind a run that an earlier host left going
+                await asyncio.sleep(BUSY_CHECK_S)
+                await self._context.confirm_caller()
+        self._is_stored.set()
+
+    async def _write(self, turn: Turn, state: Literal["queued", "running"]) -> None:
+        self._turn, lease, request = turn, self._lease, self._request
+        run, most = replace(turn.job.run, deadline=self._deadline), self._quotas.max_runs(turn.job.caller)
+        if turn.previous and turn.previous.id == turn.job.id:
+            return await lease.take(turn.previous, Reopen(turn.previous.run, run, state), max_runs=most)
+        # On a new thread nothing comes between the row and the start request, so one write does for both.
+        is_ready = not (turn.previous or turn.listed != [] or turn.key_record or request.attachments or request.objects)
+        sent = lease.now() if is_ready and state == "running" else turn.job.sent
+        job = replace(turn.job, state=state, run=run, owner=lease.owner, tentative=True, sent=sent)
+        await lease.add(job, turn.previous, Texts(turn.prompt if sent else None), most)
+
+    async def _on_accepted(self) -> None:
+        job, reader = self._lease.job, self.runner.reader
+        self.accepted_as = job.ids
+        await reader.emit([started(job), *([Queued()] if job.state == "queued" else [])])
+        await files.discard_objects(self._request, self._bucket)
+        if self._request.detach:
+            reader.emit = ignore
+            self.runner.leave()
+            self._is_settled.set()
 
     async def _say_queued(self, _: object = None) -> None:
         if not self._has_waited:

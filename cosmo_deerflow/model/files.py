@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from cosmo_deerflow.errors import BadInput, quoted
 
 MAX_NAME_BYTES = 255
@@ -37,6 +39,16 @@ class StoredObject:
 
     filename: str
     object: str
+
+
+class Upload(Struct, kw_only=True):
+    """A file in a thread's uploads, with the Markdown that DeerFlow `converted` it to."""
+
+    filename: str
+    size: int = 0
+    virtual_path: str = ""
+    markdown_file: str | None = None
+    converted: "Upload | None" = None
 
 
 def checked_name(name: str) -> str:

@@ -50,6 +50,10 @@ def is_uuid(text: str) -> bool:
     return _UUID.fullmatch(text) is not None
 
 
+def normal_key(key: str) -> str:
+    return key.lower() if is_uuid(key) else key
+
+
 def locator_of(key: str) -> str:
     return digest("locator", key, chars=LOCATOR_CHARS)
 

@@ -133,6 +133,11 @@ class Caller:
     anonymous: bool = False  # nothing tells it from other callers, so what it presents must be unguessable
     private: bool = False  # it must not share DeerFlow's long-term memory with other callers
 
+    @property
+    def label(self) -> str:
+        """Whose turn its work takes, and whose limits count. All unsigned callers are one."""
+        return self.sender or ("unsigned" if self.anonymous else "workflow")
+
 
 @dataclass(slots=True)
 class QuestionLink:

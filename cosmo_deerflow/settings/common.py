@@ -23,6 +23,10 @@ Names = Annotated[tuple[str, ...], CommaSeparated, Field(min_length=1)]
 
 def shown(url: str) -> str:
     """Server URLs without their credentials."""
+    if url.startswith("sqlite:"):
+        return url
+    if url.startswith("postgres"):  # its hosts share one login
+        return re.sub(r"(?<=://).*@|\?.*", "", url)
     if "@" in url and not all("@" in part for part in url.split(",")):  # a password may hold a comma
         url = url.rpartition("@")[2]
     return ",".join(re.sub(r"(?s)^(\s*\w+://)?(?:.*@)?([^?#]*).*", r"\1\2", part) for part in url.split(","))

@@ -74,6 +74,7 @@ class RunKeywords(GatewayKeywords, HostKeywords, total=False):
     allowed_assistants: Sequence[str] | None
     delete_threads_after_days: float | None
     object_store: str | None
+    job_store: str | None
     job_queue: str | None
     max_resumes: int | None
     token_budget: int | None

@@ -1,5 +1,6 @@
 """Every setting, and where its value comes from: flags, then the environment, then the file."""
 
+import hashlib
 import os
 import re
 import tomllib
@@ -21,7 +22,7 @@ from pydantic import (
 from cosmo_deerflow.errors import BadSetting, first_problem, nearest, one_line, quoted
 from cosmo_deerflow.settings.agent import AgentSettings
 from cosmo_deerflow.settings.common import NatsSettings, shown
-from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.settings.runs import SQLITE, RunSettings
 from cosmo_deerflow.settings.tools import ToolServerSettings
 
 DEFAULT_CONFIG_FILE = Path("~/.config/synadia/deerflow-channel/config.toml")
@@ -94,7 +95,8 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
             name: "[REDACTED]" if isinstance(getattr(self, name), SecretStr) else value
             for name, value in self.model_dump(mode="json").items()
         }
-        urls = {name: shown(url.get_secret_value()) for name in ("nats_url", "synapse") if (url := getattr(self, name))}
+        given = {name: getattr(self, name) for name in ("nats_url", "synapse", "job_store")}
+        urls = {name: shown(url.get_secret_value()) for name, url in given.items() if url}
         return shown_values | urls | {"deerflow_url": self.deerflow_origin}
 
 
@@ -110,6 +112,12 @@ def state_folder() -> Path:
     """Where this OS user's data stays between runs."""
     named = Path(os.environ.get("XDG_STATE_HOME", ""))
     return (named if named.is_absolute() else Path.home() / ".local/state") / "cosmo-deerflow"
+
+
+def default_job_store(settings: RunSettings) -> str:
+    """A file for each DeerFlow."""
+    name = hashlib.sha256(settings.deerflow_origin.encode()).hexdigest()[:16]
+    return f"{SQLITE}{state_folder()}/jobs/{name}.db"
 
 
 def config_path(config_file: str | Path | None = None) -> Path:

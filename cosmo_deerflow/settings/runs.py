@@ -1,13 +1,17 @@
 """The settings of DeerFlow as a Neuron."""
 
+import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SecretStr, field_validator
 
 from cosmo_deerflow.model.requests import ASSISTANT_PATTERN, Mode
 from cosmo_deerflow.settings.common import CommaSeparated, HostSettings, Names
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
+SQLITE = "sqlite:///"
+# Strict, since a password with an unescaped `@`, `/`, `?` or `#` would be misread, and an error would show it.
+_POSTGRES = r"postgres(ql)?://([^@/?#]*@)?((\[[0-9A-Fa-f:.]+\]|[\w.%-]+)(:\d{1,5})?,?)*+([/?][^@#]*)?"
 AnyCaseMode = Annotated[Mode, BeforeValidator(lambda mode: mode.lower() if isinstance(mode, str) else mode)]
 
 
@@ -30,8 +34,24 @@ class RunSettings(GatewaySettings, HostSettings):
     object_store: str | None = Field(
         None, pattern=r"^[A-Za-z0-9_-]+$", description="A NATS Object Store bucket for large uploads."
     )
+    job_store: SecretStr | None = Field(
+        None, description="sqlite:///PATH, sqlite:///:memory: or postgresql://... Default: a file in the state folder."
+    )
     job_queue: str | None = Field(
-        None, pattern=r"^[A-Za-z0-9_-]{1,64}$", description="A JetStream stream in which detached jobs wait."
+        None, pattern=r"^[A-Za-z0-9_-]{1,64}$", description="Lets detached jobs wait, and names their events' stream."
     )
     max_resumes: int = Field(2, ge=0, le=100, description="How often a job goes on after a Gateway crash.")
     token_budget: int | None = Field(None, ge=1, description="The default and the ceiling for a job's tokens.")
+
+    @field_validator("job_store")
+    @classmethod
+    def _is_store_url(cls, value: SecretStr | None) -> SecretStr | None:
+        if value is None:
+            return None
+        scheme, _, rest = value.get_secret_value().partition("://")
+        url = f"{scheme.lower()}://{rest}"
+        if not re.fullmatch(f"{SQLITE}[^\0?]*[^\0?/]|{_POSTGRES}", url):
+            raise ValueError(
+                "must be sqlite:///PATH (an absolute path makes four slashes) or postgresql://USER:PASSWORD@HOST:PORT/NAME"
+            )
+        return SecretStr(url)

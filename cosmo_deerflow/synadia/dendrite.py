@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Unpack
 
@@ -17,9 +17,10 @@ from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks
 from cosmo_deerflow.errors import BadSetting, first_problem, nearest, quoted
 from cosmo_deerflow.settings.agent import AgentSettings, require_owner, size_as_text
 from cosmo_deerflow.settings.keywords import AgentKeywords
+from cosmo_deerflow.standby import Claim, Election, JobHost, why_standing_by
 from cosmo_deerflow.synadia.commands import PassThrough, Translator
 from cosmo_deerflow.synadia.handler import PromptHandler
-from cosmo_deerflow.synadia.peers import Standby, has_working_replica
+from cosmo_deerflow.synadia.peers import Rivals, has_working_replica
 from cosmo_deerflow.synadia.remote import ADAPTER
 from cosmo_deerflow.synadia.sdk import Service
 from cosmo_deerflow.synapse.driver import NeuronClient
@@ -27,6 +28,7 @@ from cosmo_deerflow.synapse.driver import NeuronClient
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 10
+HAND_OVER_EVERY_S = 0.5
 
 
 class SynadiaDendrite(Dendrite):
@@ -34,7 +36,7 @@ class SynadiaDendrite(Dendrite):
 
     `owner` is required. `health` adds fields to heartbeats and status replies, and `metadata` to discovery.
     Each of `on_failure` gets a label for the caller and the code of a prompt that failed. Connect `nc` with
-    `max_reconnect_attempts=-1`.
+    `max_reconnect_attempts=-1`. With `jobs`, it stands by while a host with another job store serves its subject.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class SynadiaDendrite(Dendrite):
         description: str = "",
         health: Callable[[], Mapping[str, object]] = dict,
         metadata: Mapping[str, str] | None = None,
+        jobs: JobHost | None = None,
         **settings: Unpack[AgentKeywords],
     ) -> None:
         super().__init__(synapse=synapse, namespace=namespace, dendrite_id="synadia-adapter", auto_bid=False)
@@ -68,7 +71,13 @@ class SynadiaDendrite(Dendrite):
         origin = {} if neuron.is_local else {"neuron": f"{namespace}.{neuron_id}"}
         self._metadata = {**ADAPTER, **origin, **translator.metadata, **(metadata or {})}
         self._can_work = True
-        self._standby = Standby(nc, self.options.address, lambda: self._can_work) if self.options.session else None
+        self._jobs = jobs
+        self._store: tuple[str | None, float] = None, 0
+        self._since = 0.0
+        self._rivals = Rivals(nc, self.options.address, is_session=bool(self.options.session))
+        why = (lambda _: "a named session has one host") if self.options.session else why_standing_by
+        self._election = Election(self.subject, self._claim, self._rivals.find, self._set_serving, why)
+        self._stop_listening: Callable[[], Awaitable[None]] | None = None
         self._service: Service | None = None
         self._retired: list[Service] = []
         self._is_serving = False
@@ -80,12 +89,14 @@ class SynadiaDendrite(Dendrite):
         await super().start()
         self._is_serving = True
         await self._prompts.start()
-        if self._standby:
-            await self._standby.listen()
-        if not self._standby or await self._standby.is_vacant():
+        if self._jobs:
+            self._store = await self._jobs.identify_store()
+        if self._jobs or self.options.session:
+            self._stop_listening = await self._rivals.listen(self._election.hear)
+            await self._election.begin()
+            self._tasks.spawn(self._election.run())
+        else:
             await self._serve()
-        if self._standby:
-            self._tasks.spawn(self._standby.run(self._serve, self._stand_down))
 
     async def set_can_work(self, can_work: bool) -> None:
         """Call after each check of the host's health. While it cannot work and a replica can, it takes no prompt."""
@@ -98,7 +109,9 @@ class SynadiaDendrite(Dendrite):
     async def drain(self) -> None:
         """New prompts go to other replicas, or get 429. Those in flight get `drain_s` to finish."""
         await self._tasks.close()
+        self._tasks.spawn(self._keep_handing_over())
         await asyncio.gather(self._prompts.drain(), self._hand_over())
+        await self._tasks.close()
 
     async def stop(self, reason: str | None = None) -> None:
         if self._is_serving:
@@ -107,14 +120,28 @@ class SynadiaDendrite(Dendrite):
             while self._retired:
                 with suppress(nats_errors.Error, TimeoutError):
                     await asyncio.wait_for(self._retired.pop().stop(), FAREWELL_S)
-            if self._standby:
-                await self._standby.aclose()
+            if self._stop_listening:
+                await self._stop_listening()
             await self._prompts.stop()
             self._is_serving = False
         await super().stop(reason)
 
+    def _claim(self) -> Claim:
+        if self.options.session:
+            return Claim(self._service.instance_id if self._service else "", self._since, self._can_work)
+        return Claim(*self._store, self._can_work)
+
+    async def _set_serving(self, is_serving: bool) -> None:
+        if not is_serving:
+            await self._stand_down()
+        if self._jobs:
+            await self._jobs.set_serving(is_serving)
+        if is_serving:
+            await self._serve()
+
     async def _serve(self) -> None:
-        prompts, since = self._prompts, time.time()
+        prompts, self._since = self._prompts, time.time()
+        store = {"store": self._store[0], "store_created": self._store[1]} if self._jobs else {}
         agent, owner, session = self.options.address.split(".")
         service = Service(
             agent=agent,
@@ -124,7 +151,7 @@ class SynadiaDendrite(Dendrite):
             description=self._description,
             max_payload=size_as_text(prompts.max_payload),
             heartbeat_interval_s=HEARTBEAT_S,
-            heartbeat_extras=lambda: {"serving_since": since, **self._load(), **self._health()},
+            heartbeat_extras=lambda: {"serving_since": self._since, **store, **self._load(), **self._health()},
             extra_metadata=self._metadata,
             max_concurrent_prompts=sys.maxsize,  # past it the SDK makes callers wait in silence; we refuse them
             min_sender_trust="signed" if prompts.listed else "any",
@@ -132,8 +159,6 @@ class SynadiaDendrite(Dendrite):
         service.serve_with(prompts.serve)
         await service.start()
         self._service = service
-        if self._standby:
-            self._standby.serving(service.instance_id, since)
         await self.set_can_work(self._can_work)
         log.info("serving %s", self.subject)
 
@@ -145,6 +170,12 @@ class SynadiaDendrite(Dendrite):
     async def _hand_over(self) -> None:
         if self._service and await has_working_replica(self._nc, self.options.address, self._service.instance_id):
             await self._stand_down()
+
+    async def _keep_handing_over(self) -> None:
+        """A host that stood by takes over once it sees this one drain."""
+        while self._service:
+            await asyncio.sleep(HAND_OVER_EVERY_S)
+            await self._hand_over()
 
     async def _stand_down(self) -> None:
         if service := self._service:

@@ -223,10 +223,10 @@ class Prompt:
             size = await self._ask(ending)
         raise BridgeError(f"The agent asked more than {MAX_QUESTIONS} questions")
 
-    async def _wait_for_slot(self, granted: asyncio.Future[bool]) -> None:
+    async def _wait_for_slot(self, granted: asyncio.Future[bool] | None) -> None:
         self._stage = Stage.QUEUED
         await self._stream.send(self._writer.event(Queued()))
-        while not (await asyncio.wait([granted], timeout=self._stream.tick_s))[0]:
+        while granted and not (await asyncio.wait([granted], timeout=self._stream.tick_s))[0]:
             await self._keep_alive()
 
     async def _run_task(self) -> Ending:

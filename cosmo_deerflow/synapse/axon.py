@@ -1,6 +1,8 @@
 """An Axon for a Neuron that runs long, reports progress and asks questions."""
 
+import asyncio
 import hashlib
+import logging
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -8,21 +10,25 @@ from typing import Protocol, TypedDict, Unpack, cast
 
 from cosmonapse import Axon, Dendrite, Directed, Signal, SignalType
 from cosmonapse.axon import ContextFetcher, OutputParser
-from cosmonapse.envelope import new_event_id, task_signal
+from cosmonapse.envelope import discover_signal, new_event_id, task_signal
 from cosmonapse.glia import Direction, Glia, RepairPolicy, mark_exempt
 from cosmonapse.synapse.base import Subscription
 from pydantic import ValidationError
 
+from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, TooLarge, Unreachable
 from cosmo_deerflow.settings.keywords import SettingKeywords
 from cosmo_deerflow.settings.loading import check_keywords
+from cosmo_deerflow.standby import Claim, Election, JobHost
 from cosmo_deerflow.synapse import policy, privates
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.context import CURRENT, SynadiaMeta, TaskContext
 from cosmo_deerflow.synapse.outputs import Json, write_error
-from cosmo_deerflow.synapse.registry import census, subject
+from cosmo_deerflow.synapse.registry import census, claim_in, registers, subject
 from cosmo_deerflow.synapse.signals import SignalWriter
 from cosmo_deerflow.synapse.sizes import limit_of
+
+log = logging.getLogger(__name__)
 
 CENSUS_S = 0.3
 PATIENT_CENSUS_S = 3  # before we take back work that we can only fail: a busy replica answers late
@@ -113,10 +119,17 @@ class StreamingAxon(Axon):
     """An Axon with progress signals, concurrent TASKs and replicas, for a stock Dendrite.
 
     A `private` one is on a Synapse that only its adapter reaches, and believes what a TASK says of its sender.
+    With `jobs`, it stands by while a host with another job store serves its id.
     """
 
     def __init__(
-        self, *, neuron_id: str, neuron: StreamingNeuron, private: bool = False, **axon: Unpack[AxonKeywords]
+        self,
+        *,
+        neuron_id: str,
+        neuron: StreamingNeuron,
+        private: bool = False,
+        jobs: JobHost | None = None,
+        **axon: Unpack[AxonKeywords],
     ) -> None:
         policy.refuse_tool_rules(axon.get("glia"))
         if fetcher := axon.get("context_fetcher"):
@@ -128,17 +141,36 @@ class StreamingAxon(Axon):
         self._has_working_replica = False
         self._escalations = policy.Escalations(neuron_id)
         self._subscriptions: list[Subscription] = []
+        self._jobs = jobs
+        self._store: tuple[str | None, float] = None, 0
+        self._election = Election(f"the Neuron {neuron_id}", self._claim, self._find_rivals, self._set_serving)
+        self._has_rival = False
+        self._tasks = BackgroundTasks()
         self.on_connect(self._listen)
+
+    @property
+    def stands_by(self) -> bool:
+        return self._jobs is not None and not self._election.is_serving
 
     def attach_to(self, dendrite: Dendrite) -> None:
         policy.refuse_tool_rules(self.glia)  # `attach_axon` may have given it another card
         super().attach_to(dendrite)
         self._synapse = ConcurrentSynapse.install(dendrite, self)
         self._synapse.on_stop.append(self._neuron.stopped)
+        self._synapse.on_connect.append(self._enter_election)
 
     async def step_aside(self) -> None:
-        """Sends new TASKs to other replicas. With none, they keep coming here, to be refused."""
+        """Sends new TASKs to other replicas, or to a host that takes over. With none, they come here to be refused."""
+
+        async def keep_stepping_aside() -> None:
+            while not self._has_working_replica:
+                await asyncio.sleep(CENSUS_S)
+                await self.set_can_work(False)
+
+        await self._tasks.close()
+        self._announce(draining=True)
         await self.set_can_work(False)
+        self._tasks.spawn(keep_stepping_aside())
 
     async def set_can_work(self, can_work: bool) -> None:
         """Call after each check of the host's health. While it cannot work and a replica can, it takes no TASK."""
@@ -147,7 +179,60 @@ class StreamingAxon(Axon):
             wait_s = PATIENT_CENSUS_S if self._has_working_replica else CENSUS_S
             others = not can_work and await census(synapse.inner, self.dendrite.namespace, wait_s, working=True)
             self._has_working_replica = bool(others and others[self.neuron_id])
-            await synapse.set_joined(synapse.can_work[self.neuron_id] or not self._has_working_replica)
+            await self._join()
+
+    async def _join(self) -> None:
+        assert self._synapse
+        is_wanted = self._synapse.can_work[self.neuron_id] or not self._has_working_replica
+        await self._synapse.set_joined(self.neuron_id, is_wanted and (self._election.is_serving or not self._jobs))
+
+    def _announce(self, **facts: object) -> None:
+        if self._synapse:
+            self._synapse.announced.setdefault(self.neuron_id, {}).update(facts)
+
+    def _claim(self) -> Claim:
+        return Claim(*self._store, bool(self._synapse and self._synapse.can_work[self.neuron_id]))
+
+    async def _enter_election(self) -> None:
+        if self._jobs:
+            self._store = await self._jobs.identify_store()
+            self._announce(store=self._store[0], store_created=self._store[1])
+            await self._election.begin()
+
+    async def _find_rivals(self) -> list[Claim] | None:
+        """A rival that has been seen gets longer to answer, since it may be busy."""
+        assert self._synapse and self.dendrite
+        bus, claims = self._synapse.inner, []
+        for _ in range(int(PATIENT_CENSUS_S / CENSUS_S / 2) if self._has_rival else 1):
+            found = await registers(bus, self.dendrite.namespace, CENSUS_S * (1 + self._has_rival), self.neuron_id)
+            if claims := [claim for one in found if (claim := claim_in(one, self.neuron_id))]:
+                break
+        if self._has_rival and not found:  # not even our own REGISTER came, so the Synapse is away
+            return None
+        self._has_rival = any(claim.group != self._store[0] for claim in claims)
+        return claims
+
+    async def _set_serving(self, is_serving: bool) -> None:
+        assert self._jobs and self._synapse and self.dendrite
+        self._has_rival |= not is_serving
+        self._announce(standby=not is_serving)
+        if not is_serving:
+            await self._join()
+        await self._jobs.set_serving(is_serving)
+        await self._join()
+        if is_serving and self._tasks:  # it has taken over
+            log.info("serving the Neuron %s in the namespace %s", self.neuron_id, self.dendrite.namespace)
+            await self._call_roll()
+
+    async def _call_roll(self) -> None:
+        """Has all hosts of this id send a REGISTER, so that two which have both begun to serve hear each other."""
+        assert self.dendrite
+        discover = subject(self.dendrite.namespace, SignalType.DISCOVER)
+        await self.dendrite.synapse.publish(discover, discover_signal(neuron=self.neuron_id))
+
+    async def _hear(self, register: Signal) -> None:
+        if claim := claim_in(register, self.neuron_id):
+            self._election.hear(claim)
 
     async def handle_task(self, task: Signal) -> Signal:
         if self._synapse is None or self.dendrite is None:
@@ -248,6 +333,11 @@ class StreamingAxon(Axon):
         assert self.dendrite
         subscribe, group = self.dendrite.subscribe, f"answers:{self.neuron_id}"
         self._subscriptions.append(await subscribe(SignalType.CLARIFICATION_ANSWER, self._resume, queue_group=group))
+        if self._jobs:
+            registers_here = subject(self.dendrite.namespace, SignalType.REGISTER)
+            self._subscriptions.append(await self.dendrite.synapse.subscribe(registers_here, self._hear))
+            self._tasks.spawn(self._election.run())
+            await self._call_roll()
         if self.glia:
             self._subscriptions += [
                 await subscribe(SignalType.PERMISSION_DECISION, self._resume, queue_group=group),
@@ -269,6 +359,7 @@ class StreamingAxon(Axon):
         await self.dendrite.synapse.publish(subject(self.dendrite.namespace, SignalType.TASK), task)
 
     async def _close(self) -> None:
+        await self._tasks.close()
         while self._subscriptions:
             await self._subscriptions.pop().unsubscribe()
         await self._neuron.aclose()

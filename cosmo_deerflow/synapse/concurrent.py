@@ -26,7 +26,8 @@ REMEMBERED_STOPS = 4096
 class _QueueGroup:
     """A subscription that can be left and taken up again."""
 
-    def __init__(self, subscribe: Callable[[], Awaitable[Subscription]]) -> None:
+    def __init__(self, subscribe: Callable[[], Awaitable[Subscription]], neuron_id: str | None) -> None:
+        self.neuron_id = neuron_id  # None for one that all the Dendrite's Axons share
         self._subscribe = subscribe
         self._subscription: Subscription | None = None
 
@@ -42,7 +43,8 @@ class ConcurrentSynapse(Synapse):
     """A Dendrite's Synapse, wrapped so that TASKs run at once and replicas share them.
 
     `can_work` has the id of each StreamingAxon, and is False for one that would fail its TASKs. Their REGISTERs
-    say that, and that they send keepalives.
+    say that, that they send keepalives, and what `announced` has for them. Each of `on_connect` is awaited before
+    the Dendrite subscribes to anything.
     """
 
     def __init__(self, dendrite: Dendrite) -> None:
@@ -52,7 +54,9 @@ class ConcurrentSynapse(Synapse):
         self._dendrite = dendrite
         self.can_work: dict[str, bool] = {}
         self._groups: list[_QueueGroup] = []
-        self._joined = True
+        self.announced: dict[str, dict[str, object]] = {}
+        self.on_connect: list[Callable[[], Awaitable[None]]] = []
+        self._aside: set[str] = set()
         self._tasks = BackgroundTasks()
         self._running: dict[str, set[asyncio.Task[None]]] = {}
         self._stopping: dict[str, set[asyncio.Task[None]]] = {}
@@ -70,6 +74,9 @@ class ConcurrentSynapse(Synapse):
 
     async def connect(self) -> None:
         await self.inner.connect()
+        self._aside.clear()  # a Dendrite that starts again begins as a member
+        for hook in self.on_connect:
+            await hook()
 
     async def close(self) -> None:
         await self.inner.close()
@@ -85,7 +92,7 @@ class ConcurrentSynapse(Synapse):
             if signal.trace_id not in self._stopping:
                 return  # the run goes on, and an ERROR has said so
         elif signal.type is SignalType.REGISTER and (neuron_id := self._target(signal)) in self.can_work:
-            signal.meta["keepalives"] = True
+            signal.meta |= {"keepalives": True, **self.announced.get(neuron_id, {})}
             if not self.can_work[neuron_id]:
                 signal.meta["can_work"] = False
         await self.inner.publish(subject, signal)
@@ -99,26 +106,30 @@ class ConcurrentSynapse(Synapse):
             return await self._share(subject, self._starter(handler), queue_group)
         ours = list(self.can_work)
         shared = [
-            await self._share(subject, self._starter(handler, neuron_id.__eq__), f"neuron:{neuron_id}")
+            await self._share(subject, self._starter(handler, neuron_id.__eq__), f"neuron:{neuron_id}", neuron_id)
             for neuron_id in ours
         ]
         rest = await self.inner.subscribe(subject, self._starter(handler, lambda target: target not in ours))
         return Unsubscribe(*(subscription.unsubscribe for subscription in (*shared, rest)))
 
-    async def set_joined(self, joined: bool) -> None:
-        """Joins the queue groups, or leaves them so that new TASKs go to other replicas."""
-        self._joined = joined
+    async def set_joined(self, neuron_id: str, joined: bool) -> None:
+        """Joins that Axon's queue groups, or leaves them so that new TASKs go to other replicas."""
+        (self._aside.discard if joined else self._aside.add)(neuron_id)
         for group in list(self._groups):
-            await group.set_joined(joined)
+            await group.set_joined(self._is_joined(group))
 
-    async def _share(self, subject: str, handler: Handler, queue_group: str) -> Subscription:
-        group = _QueueGroup(lambda: self.inner.subscribe(subject, handler, queue_group=queue_group))
-        await group.set_joined(self._joined)
+    def _is_joined(self, group: _QueueGroup) -> bool:
+        return group.neuron_id not in self._aside if group.neuron_id else not self._aside
+
+    async def _share(
+        self, subject: str, handler: Handler, queue_group: str, neuron_id: str | None = None
+    ) -> Subscription:
+        group = _QueueGroup(lambda: self.inner.subscribe(subject, handler, queue_group=queue_group), neuron_id)
+        await group.set_joined(self._is_joined(group))
         self._groups.append(group)
 
         async def remove() -> None:
             self._groups.remove(group)
-            self._joined |= not self._groups  # a Dendrite that starts again begins as a member
             await group.set_joined(False)
 
         return Unsubscribe(remove)

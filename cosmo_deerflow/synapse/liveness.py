@@ -40,7 +40,7 @@ class LivenessProbe:
         self._gone_until = 0.0
 
     def note(self, signal: Signal) -> None:
-        sender = signal.directed.id if signal.directed else None
+        sender = signal.directed.id if signal.directed and not signal.meta.get("standby") else None
         if sender == self._neuron_id and signal.type not in (SignalType.TASK, SignalType.TASK_AWARDED):
             if self._silent_probes > 1:
                 self._back_at = time.monotonic()

@@ -5,7 +5,6 @@ cosmonapse has types for plans and tools. Everything else is a CONTEXT_SYNC whos
 """
 
 import asyncio
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,6 +16,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import events
+from cosmo_deerflow.model.details import brief, clipped
 from cosmo_deerflow.model.events import Event, FileSoFar, Plan, ToolCall, ToolResult, UsageUpdate
 from cosmo_deerflow.synapse import liveness
 from cosmo_deerflow.synapse.outputs import Json, read_file, write_file
@@ -25,7 +25,6 @@ from cosmo_deerflow.usage import Usage
 
 log = logging.getLogger(__name__)
 
-MAX_DETAIL_CHARS = 4000
 _UNSTATED = "failed"  # the `error` of a tool whose output callers may not see
 _KINDS: dict[str, type[Event]] = {
     "queued": events.Queued,
@@ -64,20 +63,6 @@ class Permission:
 
 
 Ending = Output | Clarification | Permission
-
-
-def clipped(text: str, limit: int = MAX_DETAIL_CHARS) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"
-
-
-def brief(args: Json) -> Json:
-    """A tool's arguments, with long ones cut: `write_file` carries a whole report."""
-    encoded = {key: v if isinstance(v, str) else json.dumps(v, default=str) for key, v in args.items()}
-    if sum(len(key) + len(text) for key, text in encoded.items()) <= MAX_DETAIL_CHARS:
-        return args
-    kept = list(encoded.items())[:20]
-    share = MAX_DETAIL_CHARS // (len(kept) + 1)
-    return {clipped(key, 80): args[key] if len(text) <= share else clipped(text, share) for key, text in kept}
 
 
 def to_payload(event: Event) -> tuple[SignalType, Json]:

@@ -14,10 +14,16 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def deerflow_gateway(request: pytest.FixtureRequest) -> "Iterator[StandInGateway]":
-    """A stand-in for DeerFlow's Gateway. Set its `script`, and point your code at its `url`."""
+def deerflow_gateway(
+    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathFactory
+) -> "Iterator[StandInGateway]":
+    """A stand-in for DeerFlow's Gateway. Set its `script`, and point your code at its `url`.
+
+    Meanwhile the setting `job_store` names a file of this test's own.
+    """
     from .gateway import StandInGateway
 
+    monkeypatch.setenv("COSMO_DEERFLOW_JOB_STORE", f"sqlite:///{tmp_path_factory.mktemp('job-store')}/jobs.db")
     marks = reversed(list(request.node.iter_markers("deerflow_gateway")))
     with StandInGateway(**{name: value for mark in marks for name, value in mark.kwargs.items()}) as gateway:
         yield gateway

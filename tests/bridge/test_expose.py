@@ -312,7 +312,7 @@ async def test_a_replica_that_cannot_work_takes_prompts_only_while_no_other_can(
 
 
 async def test_a_standby_that_can_work_takes_a_session_from_a_host_that_cannot(expose, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.synadia.peers.CHECK_EVERY_S", 0.05)
+    monkeypatch.setattr("cosmo_deerflow.standby.CHECK_EVERY_S", 0.05)
     stuck, standby = await expose(echo, session="team"), await expose(sleeper, session="team")
     await stuck.adapter.set_can_work(False)
     await until(lambda: standby.adapter._service and not stuck.adapter._service)

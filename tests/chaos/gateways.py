@@ -14,8 +14,8 @@ from functools import partial
 
 import httpx
 import pytest
-
 from cosmo_deerflow.runs import records
+
 from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_TOKEN, TOKEN, GatewayAt
 from tests.harness.processes import Child
 

@@ -8,10 +8,10 @@ from collections import defaultdict
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import nats
+from cosmo_deerflow.runs.accounts import SERVICE_USER
 from nats.js.errors import NotFoundError
 
 from cosmo_deerflow.deerflow import namespace_scope
-from cosmo_deerflow.runs.accounts import SERVICE_USER
 from tests.chaos.routes import routes
 from tests.harness.processes import Command, NatsServer, free_port
 

@@ -19,7 +19,7 @@ LISTS = [{"allowed_senders": [KEY]}, {"callers": {"ann": {"key": KEY}}}]
 def _quick_checks(monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.host.health.CHECK_EVERY_S", 0.2)
     monkeypatch.setattr("cosmo_deerflow.host.health.LEAST_GAP_S", 0.1)
-    monkeypatch.setattr("cosmo_deerflow.runs.accounts.MEMORY_CHECK_S", 0)
+    monkeypatch.setattr("cosmo_deerflow.threads.accounts.MEMORY_CHECK_S", 0)
 
 
 async def get(host, path):

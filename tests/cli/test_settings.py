@@ -26,6 +26,11 @@ ANN, BOB = "U" + "A" * 55, "U" + "B" * 55
 ANNS = f"[callers.ann]\nkey = '{ANN}'\n"
 
 
+@pytest.fixture(autouse=True)
+def _own_store():
+    """These tests need no store, and no setting that names one."""
+
+
 @pytest.fixture
 def from_file(tmp_path):
     def load(content, **flags):

@@ -36,7 +36,7 @@ async def test_a_job_queued_under_local_survives_a_killed_host(standin, run_comm
         running, queued = [(await caller.ask(f"/detach {text}")).answer for text in ("@tokens 600 0.1", "@tokens 2")]
     host.kill()
     await until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
-    assert len(standin.runs) == 1 and list(tmp_path.glob("cosmo-deerflow/nats/df.me.default/**/DEERFLOW_JOBS"))
+    assert len(standin.runs) == 1 and list(tmp_path.glob("cosmo-deerflow/jobs/*.db"))
     async with calling((await start())[1]) as caller:
         assert (await caller.ask(f"/result {queued}")).answer == words(2)
         await caller.ask(f"/stop {running}")

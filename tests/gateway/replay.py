@@ -8,10 +8,10 @@ from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.follow import Follower
 from cosmo_deerflow.model.events import Retry, Text
+from cosmo_deerflow.model.jobs import Run
 from cosmo_deerflow.model.requests import RunOptions
-from cosmo_deerflow.runs.history import recall
-from cosmo_deerflow.runs.records import RunRecord
 from cosmo_deerflow.settings.gateway import GatewaySettings
+from cosmo_deerflow.threads.history import recall
 
 
 class Replay:
@@ -44,7 +44,7 @@ class Replay:
 
     async def _recall(self):
         lost = ("r",) if self.run["run_id"] == "r2" else ()  # `r2` resumes `r`
-        record = RunRecord(tag="t", deadline=0, choice=RunOptions("flash", None, "lead_agent"), lost=lost)
+        record = Run(tag="t", deadline=0, choice=RunOptions("flash", None, "lead_agent"), lost=lost)
         return await recall(self.gateway, "t", self.run["run_id"], record)
 
     async def _emit(self, events):

@@ -69,8 +69,8 @@ async def test_a_search_is_newest_first_and_stops_at_its_limit(client, monkeypat
 
 async def test_one_unreadable_row_does_not_fail_a_search():
     good = {"thread_id": "t", "updated_at": "2026-01-01T00:00:00Z", "values": {"title": "Bees"}}
-    rows = httpx.MockTransport(lambda _: httpx.Response(200, json=[{"thread_id": "u", "updated_at": ""}, good]))
-    assert [thread.title for thread in await Gateway(GatewaySettings(), rows).search({})] == ["Bees"]
+    rows = httpx.MockTransport(lambda _: httpx.Response(200, json=[{"thread_id": "u", "metadata": 7}, good]))
+    assert [thread.thread_id for thread in await Gateway(GatewaySettings(), rows).search({})] == ["t"]
 
 
 async def test_of_simultaneous_creations_all_get_the_first_ones_metadata(client):

@@ -2,7 +2,8 @@ import asyncio
 import base64
 import json
 import secrets
-from contextlib import AsyncExitStack
+import sqlite3
+from contextlib import AsyncExitStack, closing
 
 import pytest
 
@@ -14,9 +15,20 @@ from tests.harness.gateways import GatewayAt
 
 @pytest.fixture(autouse=True)
 def _quick_housekeeping(monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 0.3)
+    monkeypatch.setattr("cosmo_deerflow.jobs.scheduler.TICK_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.jobs.changes.POLL_S", 0.05)
     monkeypatch.setattr("cosmo_deerflow.jobs.follower.GATEWAY_POLL_S", 0.05)
-    monkeypatch.setattr("cosmo_deerflow.jobs.worker.POLL_S", 0.2)
+    monkeypatch.setattr("cosmo_deerflow.jobs.leases.TROUBLE_S", 0.2)
+    monkeypatch.setattr("cosmo_deerflow.jobs.events.POLL_S", 0.2)
+
+
+@pytest.fixture
+def short_leases(monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.store.jobs.LEASE_S", 1.2)
+    monkeypatch.setattr("cosmo_deerflow.jobs.leases.FRESH_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.gateway.launch.LOOK_S", 0.2)
+    monkeypatch.setattr("cosmo_deerflow.gateway.launch.CANCEL_DELAYS_S", (0, 0.05))
+    monkeypatch.setattr("cosmo_deerflow.gateway.http.RETRY_DELAYS_S", (0.01,))
 
 
 @pytest.fixture(params=["2.0", "2.1"])
@@ -37,7 +49,17 @@ class Replica:
     def __init__(self, neuron):
         self.neuron = neuron
         self.reports = []
-        neuron.service.runtime.on_run.append(self.reports.append)
+        neuron.service.runtime.reports.on_run.append(self.reports.append)
+
+    def lose_store(self):
+        """Cuts it off from the store, until the function that this gives is called."""
+        database = self.neuron.service.runtime.database
+
+        async def away(work, **_):
+            raise database.failure("it is away")
+
+        database._run = away
+        return lambda: delattr(database, "_run")
 
     async def __call__(self, prompt=None, **input):
         return await self.neuron(input | ({} if prompt is None else {"prompt": prompt}))
@@ -64,17 +86,18 @@ class Replica:
 
 
 @pytest.fixture
-async def replica(scope):
-    """Starts Neurons that share one scope. Keywords are settings."""
+async def replica(scope, job_store):
+    """Starts Neurons that share one scope and one job store. Keywords are settings."""
     async with AsyncExitStack() as stack:
 
-        async def start(gateway, session=None, **settings):
+        async def start(gateway, session=None, listed=(), **settings):
             where = gateway.settings if isinstance(gateway, GatewayAt) else {"deerflow_url": gateway.url}
             neuron = await stack.enter_async_context(
-                DeerFlowNeuron(**{"scope": scope, "drain_s": 0} | where | settings)
+                DeerFlowNeuron(**{"scope": scope, "drain_s": 0, "job_store": job_store} | where | settings)
             )
-            if session:
-                neuron.service = JobService(neuron.service.runtime, scope, session=session)
+            if session or listed:
+                name = neuron.service.store.scope
+                neuron.service = JobService(neuron.service.runtime, name, session=session, listed=listed)
             await neuron.service.start()
             return Replica(neuron)
 
@@ -94,6 +117,16 @@ def note(number, **reply):
     """A reply that makes one tool call."""
     arguments = {"description": "note", "path": f"/mnt/user-data/workspace/n{number}.txt", "content": "x"}
     return {"calls": [["write_file", arguments]], **reply}
+
+
+def copy_of(request, job_store):
+    """The URL of a backup of that store."""
+    if job_store.startswith("postgres"):
+        return request.getfixturevalue("shared_postgres").new_database(like=job_store)
+    copy = f"{job_store}.{secrets.token_hex(4)}"
+    with closing(sqlite3.connect(job_store.removeprefix("sqlite:///"))) as database:
+        database.execute("VACUUM INTO ?", [copy.removeprefix("sqlite:///")])
+    return copy
 
 
 def present(name, content):

@@ -2,32 +2,26 @@ import asyncio
 
 import pytest
 
-from cosmo_deerflow.errors import Unreachable
-from cosmo_deerflow.testing import StandInGateway
-from tests.harness.callers import until
-from tests.harness.gateways import LOGIN, TOKEN, GatewayAt
+from tests.harness.callers import until, words
 from tests.harness.proxy import START, Fault, Proxy
-from tests.jobs.conftest import note, play
+from tests.jobs.conftest import contents, note, play, present
 
-
-@pytest.fixture(autouse=True)
-def _short_claims(monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.runs.claims.TTL_S", 1.6)
-    monkeypatch.setattr("cosmo_deerflow.gateway.launch.LOOK_S", 0.2)
-    monkeypatch.setattr("cosmo_deerflow.gateway.launch.CANCEL_DELAYS_S", (0, 0.05))
-    monkeypatch.setattr("cosmo_deerflow.gateway.http.RETRY_DELAYS_S", (0.01,))
+pytestmark = pytest.mark.usefixtures("short_leases")
 
 
 @pytest.fixture
-async def doomed(either, replica):
-    """A host, and a way to cut it off from the Gateway for good: to other hosts that is its death."""
+async def doomed(either, replica, monkeypatch):
+    """A host, and a way to cut it off from the Gateway and the store for good: to other hosts that is its death."""
+    monkeypatch.setattr("cosmo_deerflow.jobs.leases.PATIENCE_S", 0)
     async with Proxy(either.url) as proxy:
 
-        async def die():
-            proxy.choose = lambda request: Fault(forward=False)
-            await proxy.cut_all()
-
         async def start(**settings):
+            async def die(*, cut=True):
+                host.lose_store()
+                proxy.choose = lambda request: Fault(forward=False)
+                if cut:
+                    await proxy.cut_all()
+
             host = await replica(either, deerflow_url=proxy.url, **settings)
             host.die, host.proxy = die, proxy
             return host
@@ -72,7 +66,7 @@ async def test_a_living_hosts_run_is_not_adopted(standin, replica):
 
 @pytest.mark.parametrize("arrives", [True, False])
 async def test_a_key_makes_one_run_if_its_host_dies_as_it_starts(either, doomed, replica, arrives):
-    dying, heir = await doomed(), await replica(either)
+    dying, heir = await doomed(), await replica(either, deerflow_timeout_s=0.5)
 
     def at_the_start(request):
         if request.startswith(b"POST") and b"/runs/stream" in request.partition(b"\r\n")[0]:
@@ -89,42 +83,71 @@ async def test_a_key_makes_one_run_if_its_host_dies_as_it_starts(either, doomed,
     await asyncio.wait([sending])
 
 
-async def test_an_unreadable_record_does_not_shield_other_threads(standin, replica):
-    host = await replica(standin, delete_threads_after_days=1 / 86400)
-    threads = [(await host.ok("hi"))["meta"]["thread_id"] for _ in range(3)]
-    standin.threads[threads[1]].metadata["cosmo_deerflow"] = {"v": 2}
-    await until(lambda: set(standin.threads) == {threads[1]})
+async def test_a_run_that_comes_after_its_start_was_given_up_is_cancelled_and_counted(either, doomed, replica):
+    dying, heir = await doomed(), await replica(either, deerflow_timeout_s=0.2)
+    dying.proxy.on(START, Fault(hold_s=3))
+    sending = asyncio.create_task(dying(play({"text": "Done."}, note(1), {"text": "Late.", "sleep": 30}), key="k"))
+    await until(lambda: dying.proxy.faults)
+    await dying.die(cut=False)
+    answer = await heir.ok(action="result", key="k")
+    await until(lambda: len(either.runs) == 2 and either.runs[1].status != "running")
+    spent = sum(run.totals["total_tokens"] for run in either.runs)
+    async with asyncio.timeout(10):
+        while (await heir.jobs())[0]["tokens"] != spent:
+            await asyncio.sleep(0.1)
+    assert (await heir.ok(action="result", key="k"))["response"] == answer["response"] == "Done."
+    assert spent > answer["meta"]["total_usage"]["total_tokens"]
+    sending.cancel()
+    await asyncio.wait([sending])
 
 
-async def test_a_host_that_was_only_slow_takes_its_job_back(standin, replica):
+async def test_an_unkeyed_prompt_whose_request_never_arrived_is_not_sent_again(either, doomed, replica):
+    dying, heir = await doomed(), await replica(either, deerflow_timeout_s=0.2)
+    dying.proxy.on(START, Fault(hold_s=60))
+    sending = asyncio.create_task(dying("hi"))
+    await until(lambda: dying.proxy.faults)
+    await dying.die()
+    [job] = await heir.jobs()
+    error = await heir(action="result", handle=job["handle"])
+    assert (error["code"], error["recoverable"], either.runs) == ("RUN_FAILED", True, [])
+    sending.cancel()
+    await asyncio.wait([sending])
+
+
+async def test_a_caller_hears_its_answer_once_although_its_host_loses_the_job_meanwhile(standin, embed_host, job_store):
+    slow = await embed_host(standin, job_store=job_store)
+    async with slow.caller() as caller:
+        heard, listening = caller.begin("@tokens 60 0.05")
+        await until(lambda: heard.text)
+        other = await embed_host(standin, job_store=job_store)
+        await slow.host._services[0]._upkeep.close()  # it renews no lease
+        await other.wait_for("adopted job=")
+        assert (await listening).answer == words(60)
+    assert (slow.log.count("outcome="), other.log.count("outcome=answer")) == (0, 1)
+
+
+async def test_a_host_that_cannot_reach_deerflow_leaves_its_job_to_one_that_can(standin, replica):
     async with Proxy(standin.url) as proxy:
-        slow, other = await replica(standin, deerflow_url=proxy.url), await replica(standin)
-        await slow.detach("@sleep 60")
+        cut_off = await replica(standin, deerflow_url=proxy.url, deerflow_timeout_s=0.3)
+        other = await replica(standin)
+        waiting = asyncio.create_task(cut_off(play(*present("a.md", "A"), {"text": "Done.", "sleep": 1.5})))
+        await until(lambda: standin.model_calls() == 4)
         proxy.choose = lambda request: Fault(forward=False)
-        await until(lambda: other.neuron.service.scope.owned)
-        proxy.choose = lambda request: None
-        await until(lambda: not other.neuron.service.scope.owned)
-        await other.ok(action="stop", handle=(await other.jobs())[0]["handle"])
-        await until(lambda: slow.reports)
-        assert other.reports == []
-        await slow.neuron.aclose()
+        await proxy.cut_all()
+        assert (contents(await waiting), [report.outcome for report in other.reports]) == ({"a.md": "A"}, ["answer"])
 
 
-@pytest.mark.parametrize("is_wanted", [False, True])
-async def test_a_claim_that_expired_is_lost_only_if_someone_went_past_it(standin, replica, monkeypatch, is_wanted):
-    slow, other = [(await replica(standin)).neuron.service.runtime.claims for _ in range(2)]
-    with monkeypatch.context() as patch:
-        patch.setattr("cosmo_deerflow.runs.claims.TTL_S", 0)
-        claim = await slow._take("name")
-    if not is_wanted:
-        await claim.confirm()
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(other._take("name"), 0.2)
-        return
-    async with other.hold("name") as theirs:
-        with pytest.raises(Unreachable):
-            await claim.confirm()
-        await theirs.confirm()
+async def test_a_run_outlives_a_store_that_is_away_for_longer_than_its_lease(standin, replica):
+    host = await replica(standin)
+    waiting = asyncio.create_task(host.ok(play(note(1, sleep=0.3), {"text": "Done."})))
+    await until(lambda: standin.runs)
+    come_back = host.lose_store()
+    refused = await host("hi")
+    assert (refused["code"], refused["recoverable"], "job store" in refused["message"]) == ("UNREACHABLE", True, True)
+    await asyncio.sleep(1.5)
+    come_back()
+    assert ((await waiting)["response"], len(standin.runs)) == ("Done.", 1)
+    assert [report.outcome for report in host.reports] == ["answer"]
 
 
 async def test_a_start_that_gets_no_answer_before_the_shutdown_gives_a_handle(standin, replica, monkeypatch):
@@ -140,32 +163,14 @@ async def test_a_start_that_gets_no_answer_before_the_shutdown_gives_a_handle(st
     assert (await (await replica(standin)).ok(action="result", handle=error["handle"]))["response"] == "w0 w1 "
 
 
-async def test_a_note_to_erase_that_cannot_be_read_does_not_stop_the_housekeeping(replica):
-    async with StandInGateway(login=LOGIN, internal_token=TOKEN, progress_s=0) as standin:
-        host = await replica(GatewayAt(standin.url, LOGIN), deerflow_token=TOKEN, delete_threads_after_days=1e-6)
-        thread_id = (await host.ok("hi"))["meta"]["thread_id"]
-        later = {"cosmo_deerflow_kind": "erase", "cosmo_deerflow": {"v": 2}}
-        await host.neuron.service.runtime.accounts.service.create_thread("ce-later", later)
-        await until(lambda: thread_id not in standin.threads, 10)
-        await host.neuron.aclose()
-
-
-@pytest.mark.parametrize("writes", [1, 2])
-async def test_a_question_opens_again_if_its_host_dies_between_the_writes_of_an_answer(replica, writes):
-    async with StandInGateway(login=LOGIN, internal_token="token") as gateway, Proxy(gateway.url) as proxy:
-        dying = await replica(gateway, deerflow_url=proxy.url, deerflow_token="token")
-        heir = await replica(gateway, deerflow_token="token")
-        asked, seen = await dying("@ask", key="k"), []
-
-        def after_the_writes(request):
-            if len(seen) == writes and request.startswith((b"GET", b"POST", b"PATCH", b"DELETE")):
-                return Fault(forward=False)
-            if b'"state":"running"' in request:
-                seen.append(request)
-
-        proxy.choose = after_the_writes
-        assert (await dying.answer(asked, "Oslo"))["code"] == "UNREACHABLE"
-        again = await heir("@ask", key="k")
-        assert (await heir.answer(again, "@tokens 2"))["response"] == "w0 w1 "
-        assert len(gateway.runs) == 2
-        await asyncio.gather(dying.neuron.aclose(), heir.neuron.aclose())
+async def test_a_question_opens_again_if_its_host_dies_before_it_sends_the_answer(either, doomed, replica):
+    dying, heir = await doomed(), await replica(either)
+    asked = await dying("@ask", key="k")
+    dying.proxy.on(rb"GET \S+/state", Fault(stall=True))
+    sending = asyncio.create_task(dying.answer(asked, "Oslo"))
+    await until(lambda: dying.proxy.faults)
+    await dying.die()
+    again = await heir("@ask", key="k")
+    assert again.get("question") == "Which city?", again
+    assert (await heir.answer(again, "@tokens 2"))["response"] == "w0 w1 "
+    assert ((await sending)["code"], len(either.runs)) == ("UNREACHABLE", 2)

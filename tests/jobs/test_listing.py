@@ -26,13 +26,10 @@ async def test_jobs_are_listed_with_the_most_recently_active_first(gateway, repl
     assert [job["state"] for job in await host.jobs()] == ["completed", "cancelled", "failed", "completed"]
 
 
-async def test_a_page_costs_the_same_however_many_jobs_there_are(standin, replica, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 600)
-    host, costs, ids = await replica(standin), [], []
-    for count in (2, 40):
-        ids += [(await host.ok("hi"))["meta"]["job_id"] for _ in range(count)]
-        before = standin.requests.total()
-        assert [job["id"] for job in await host.jobs(limit=5)] == ids[::-1][:5]
-        costs.append(standin.requests.total() - before)
-    assert costs == [1, 1]
-    assert [job["id"] for job in await host.jobs(offset=38)] == ids[::-1][38:]
+async def test_a_page_costs_deerflow_nothing(standin, replica):
+    host = await replica(standin)
+    ids = [(await host.ok("hi"))["meta"]["job_id"] for _ in range(12)]
+    before = standin.requests.total()
+    assert [job["id"] for job in await host.jobs(limit=5)] == ids[::-1][:5]
+    assert [job["id"] for job in await host.jobs(offset=9)] == ids[::-1][9:]
+    assert standin.requests.total() == before

@@ -6,7 +6,7 @@ import pytest
 
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.testing import StandInGateway
-from tests.harness.callers import inline, until, words
+from tests.harness.callers import inline, words
 from tests.harness.gateways import LOGIN, TOKEN, GatewayAt
 from tests.harness.processes import NatsServer
 
@@ -28,25 +28,17 @@ async def messages(url, stream):
         return [await subscription.next_msg(10) for _ in range(state.messages)]
 
 
-async def until_empty(url, stream):
-    async with asyncio.timeout(30), await nats.connect(url) as nc:
-        while (await nc.jetstream().stream_info(stream)).state.messages:
-            await asyncio.sleep(0.05)
-
-
-async def test_a_full_host_queues_a_job_and_its_message_is_only_its_id(gateway, queued, shared_nats, scope):
+async def test_a_full_host_queues_a_job_and_publishes_each_change(gateway, queued, shared_nats, scope):
     host = await queued(gateway)
     first = await host.detach("@sleep 30")
     second = await host.detach("@read f.txt", key="secret-key", attachments=[inline("f.txt", b"secret text")])
     assert (await host.detach("@read f.txt", key="secret-key", attachments=[inline("f.txt", b"secret text")])) == second
-    assert [message.data.decode() for message in await messages(shared_nats.url, scope)] == [second["job_id"]]
     assert [job["state"] for job in await host.jobs()] == ["queued", "running"]
 
     waiting = asyncio.create_task(host.ok(action="result", handle=second["handle"]))
     await host.ok(action="stop", handle=first["handle"])
     answer = await waiting
     assert ("secret text" in answer["response"], answer["meta"]["handle"]) == (True, second["handle"])
-    await until_empty(shared_nats.url, scope)
 
     await host.neuron.aclose()
     published = await messages(shared_nats.url, f"{scope}_EVENTS")
@@ -58,12 +50,11 @@ async def test_a_full_host_queues_a_job_and_its_message_is_only_its_id(gateway, 
     assert events[-1]["tokens"] == answer["meta"]["total_usage"]["total_tokens"]
 
 
-async def test_stop_removes_a_queued_job(standin, queued, shared_nats, scope):
+async def test_stop_removes_a_queued_job(standin, queued):
     host = await queued(standin)
     first, second = await host.detach("@sleep 30"), await host.detach("never", conversation="case")
     assert (await host("hi", action="detach", conversation="case"))["handle"] == second["handle"]
     assert (await host.ok(action="stop", handle=second["handle"]))["meta"]["stopped"] is True
-    await until_empty(shared_nats.url, scope)
     await host.ok(action="stop", handle=first["handle"])
     assert (await host(action="result", handle=second["handle"]))["code"] == "RUN_CANCELLED"
     await host.ok("hi", conversation="case")
@@ -86,17 +77,6 @@ async def test_queued_jobs_survive_every_host_and_nats_and_run_once(standin, que
         await asyncio.gather(*(host.neuron.aclose() for host in hosts))
 
 
-async def test_a_job_whose_message_nats_lost_still_runs(standin, queued, shared_nats, scope, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.worker.IDLE_CHECK_S", 0)
-    old = await queued(standin)
-    await old.detach("@sleep 30")
-    job = await old.detach("@tokens 2")
-    await old.neuron.aclose()
-    async with await nats.connect(shared_nats.url) as nc:
-        await nc.jetstream().delete_stream(scope)
-    assert (await (await queued(standin, max_runs=2)).ok(action="result", handle=job["handle"]))["response"] == words(2)
-
-
 async def test_a_queued_jobs_time_starts_when_it_does(standin, queued):
     host = await queued(standin, run_timeout_s=1.5)
     await host.detach("@sleep 30")
@@ -115,35 +95,21 @@ async def test_an_answer_can_wait_in_the_queue(standin, queued):
         assert (await host.ok(action="result", handle=handle))["response"] == words(2)
 
 
-async def test_a_message_can_forge_nothing(standin, queued, shared_nats, scope):
-    host = await queued(standin)
-    done = (await host.ok("hi"))["meta"]
-    await host.detach("@sleep 30")
-    await host.detach("waits")
-    [message] = await messages(shared_nats.url, scope)
-    async with await nats.connect(shared_nats.url) as nc:
-        for data in (done["job_id"].encode(), b"j1_" + b"0" * 24, b'{"prompt": "forged"}', b"\xff", message.data):
-            await nc.jetstream().publish(message.subject, data)
-    await host.ok(action="stop", handle=(await host.jobs())[1]["handle"])
-    await until_empty(shared_nats.url, scope)
-    assert [run.prompt for run in standin.runs] == ["hi", "@sleep 30", "waits"]
-
-
-@pytest.mark.parametrize(("limit", "value"), [("MAX_JOBS", 4), ("MAX_BYTES", 5000)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED_JOBS", 4), ("MAX_QUEUED_BYTES", 5000)])
 async def test_a_full_queue_refuses(standin, queued, monkeypatch, limit, value):
-    monkeypatch.setattr(f"cosmo_deerflow.jobs.queue.{limit}", value)
+    monkeypatch.setattr(f"cosmo_deerflow.store.jobs.{limit}", value)
     host = await queued(standin)
     await host.detach("@sleep 30")
     replies = [await host("x" * 1000, action="detach") for _ in range(3)]
     assert [reply.get("code") for reply in replies] == [None, None, "OVERLOADED"]
+    assert [job["state"] for job in await host.jobs()] == ["queued", "queued", "running"]
 
 
 async def test_a_job_that_waits_too_long_expires(standin, queued, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.TIDY_EVERY_S", 0.3)
     host = await queued(standin)
     await host.detach("@sleep 30")
     job = await host.detach("never")
-    monkeypatch.setattr("cosmo_deerflow.jobs.queue.MAX_AGE_S", 0)
+    monkeypatch.setattr("cosmo_deerflow.jobs.scheduler.MAX_WAIT_S", 0)
     assert (await host(action="result", handle=job["handle"]))["code"] == "TIMED_OUT"
     assert (await host.jobs())[0]["state"] == "expired"
 
@@ -154,8 +120,9 @@ async def test_an_event_that_nats_missed_is_published_when_it_is_back(standin, q
         server.stop()
         await host.ok("hi")
         server.start()
-        await until(lambda: not any(thread.metadata["cosmo_deerflow_open"] for thread in standin.threads.values()))
-        published = await messages(server.url, f"{scope}_EVENTS")
+        async with asyncio.timeout(30):
+            while len(published := await messages(server.url, f"{scope}_EVENTS")) < 2:
+                await asyncio.sleep(0.1)
         assert [json.loads(message.data)["state"] for message in published] == ["running", "completed"]
         await host.neuron.aclose()
 
@@ -165,14 +132,38 @@ async def test_the_queue_says_that_it_needs_jetstream(standin, queued, nats_serv
         await queued(standin, nats_url=nats_server.url)
 
 
-async def test_a_job_whose_waiting_prompt_was_deleted_ends_and_says_so(standin, queued):
+async def test_the_queue_says_that_it_needs_a_store(standin, queued, monkeypatch):
+    monkeypatch.delenv("COSMO_DEERFLOW_JOB_STORE")
+    with pytest.raises(BadSetting, match="job_queue needs job_store"):
+        await queued(standin, job_store=None)
+
+
+async def test_a_refused_prompt_publishes_no_event(standin, queued, shared_nats, scope):
     host = await queued(standin)
-    first, second = await host.detach("@sleep 30"), await host.detach("hi")
-    [waiting] = [thread_id for thread_id in standin.threads if thread_id.startswith("cq-")]
-    await host.neuron.service.runtime.gateway.delete_thread(waiting)
+    assert (await host("hi", model="none-such"))["code"] == "BAD_INPUT"
+    await host.neuron.aclose()
+    assert await messages(shared_nats.url, f"{scope}_EVENTS") == []
+
+
+async def test_a_queued_job_that_deerflow_refuses_fails_with_the_cause(standin, queued):
+    host = await queued(standin)
+    first, second = await host.detach("@sleep 30"), await host.detach("hi", model="none-such")
     await host.ok(action="stop", handle=first["handle"])
-    error = await asyncio.wait_for(host(action="result", handle=second["handle"]), 10)
-    assert (error["code"], "deleted" in error["message"]) == ("RUN_CANCELLED", True)
+    error = await host(action="result", handle=second["handle"])
+    assert (error["code"], "none-such" in error["message"]) == ("BAD_INPUT", True)
+
+
+async def test_a_queued_job_waits_out_a_gateway_that_is_down(standin, queued):
+    old = await queued(standin)
+    await old.detach("@sleep 0.1")
+    job = await old.detach("@tokens 2")
+    await old.neuron.aclose()
+    await standin.crash()
+    new = await queued(standin, max_runs=2)
+    await asyncio.sleep(0.5)
+    assert (await new.jobs())[0]["state"] == "queued"
+    await standin.restart()
+    assert (await new.ok(action="result", handle=job["handle"]))["response"] == words(2)
 
 
 async def test_a_job_that_was_queued_before_the_token_was_set_still_runs(queued):
@@ -184,7 +175,6 @@ async def test_a_job_that_was_queued_before_the_token_was_set_still_runs(queued)
         await old.neuron.aclose()
         new = await queued(gateway, deerflow_token=TOKEN, max_runs=2)
         assert (await asyncio.wait_for(new.ok(action="result", handle=waiting["handle"]), 10))["response"] == words(2)
-        await until(lambda: not any(thread_id.startswith("cq-") for thread_id in standin.threads))
         await new.neuron.aclose()
 
 

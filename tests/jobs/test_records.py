@@ -1,6 +1,16 @@
 """A finished job is a record."""
 
+import asyncio
+import base64
+import random
+
+import pytest
+
+from cosmo_deerflow.testing import Answer, StandInGateway
+from tests.harness.gateways import LOGIN, GatewayAt
 from tests.jobs.conftest import contents, play, present
+
+OTHER = ("other@example.com", "another-password")
 
 
 async def test_a_jobs_file_keeps_its_bytes_when_a_later_job_writes_over_it(gateway, replica):
@@ -11,3 +21,74 @@ async def test_a_jobs_file_keeps_its_bytes_when_a_later_job_writes_over_it(gatew
     handle = first["meta"]["handle"]
     assert contents(await host.ok(action="result", handle=handle)) == {"memo.md": "BUY"}
     assert contents(await host.ok(action="file", handle=handle, filename="memo.md")) == {"memo.md": "BUY"}
+
+
+async def test_a_record_outlives_its_thread_but_its_conversation_does_not(gateway, replica):
+    host, schema = await replica(gateway), {"type": "object"}
+    prompt = play(*present("memo.md", "See [citation:A](https://a.example/x)"), {"text": '{"n": 1}'})
+    first = await host.ok(prompt, key="k", conversation="case", output_schema=schema)
+    await asyncio.to_thread(gateway.call, "DELETE", f"/api/threads/{first['meta']['thread_id']}")
+    assert (first["data"], len(first["meta"]["sources"])) == ({"n": 1}, 1)
+    assert await (await replica(gateway)).ok(prompt, key="k", conversation="case", output_schema=schema) == first
+    assert (await host("more", conversation="case"))["code"] == "NOT_FOUND"
+    assert [job["state"] for job in await host.jobs()] == ["completed"]
+
+
+async def test_a_question_whose_thread_is_gone_cannot_be_answered(gateway, replica):
+    host = await replica(gateway)
+    asked = await host("@ask")
+    await asyncio.to_thread(gateway.call, "DELETE", f"/api/threads/{asked['context']['thread_id']}")
+    assert (await host.answer(asked, "Oslo"))["code"] == "NOT_FOUND"
+
+
+async def test_a_finished_jobs_tool_calls_come_from_its_record_while_deerflow_is_down(standin, embed_host):
+    async with (await embed_host(standin)).caller() as caller:
+        first = await caller.ask("@loop 2")
+        await standin.crash()
+        again = await caller.ask(f"/result {first.handle}")
+    assert [again.details(kind) for kind in ("tool_use", "tool_result")] == [
+        first.details(kind) for kind in ("tool_use", "tool_result")
+    ]
+    assert (again.answer, len(again.details("tool_use"))) == (first.answer, 2)
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+async def test_a_large_file_comes_in_pieces_and_never_with_other_bytes(standin, replica, monkeypatch, is_copied):
+    monkeypatch.setattr("cosmo_deerflow.jobs.recorder.MAX_COPIED_BYTES", 1 << 30 if is_copied else 1 << 20)
+    content = random.Random(1).randbytes((9 << 20) + 7)
+    standin.script = lambda turn: Answer("Done.", {"big.bin": content})
+    host = await replica(standin)
+    handle = (await host.ok("Report"))["meta"]["handle"]
+
+    async def piece(offset):
+        reply = await host(action="file", handle=handle, filename="big.bin", offset=offset)
+        return reply.get("message") or base64.b64decode(reply["meta"]["artifacts"][0]["content"])
+
+    for offset in (0, 5, (4 << 20) - 3, len(content) - 2, len(content)):
+        assert await piece(offset) == content[offset : offset + (1 << 20)]
+    next(iter(standin.threads.values())).outputs["big.bin"] = content[::-1]
+    assert await piece(0) == content[: 1 << 20] if is_copied else "was changed" in await piece(0)
+
+
+async def test_programs_with_different_logins_share_a_store_and_nothing_in_it(replica, short_leases):
+    async with StandInGateway(login=LOGIN, accounts=dict([OTHER])) as standin:
+        ours = await replica(GatewayAt(standin.url, LOGIN))
+        theirs = await replica(GatewayAt(standin.url, OTHER), delete_threads_after_days=1e-6)
+        done, left = await ours.ok("secret", key="k"), await ours.detach("@sleep 60")
+        await ours.neuron.aclose()
+        await asyncio.sleep(0.5)
+        for job in ({"key": "k"}, {"handle": done["meta"]["handle"]}, {"handle": left["job_id"]}):
+            assert (await theirs(action="stop", **job))["code"] == "NOT_FOUND"
+        assert (await theirs.jobs(), theirs.reports) == ([], [])
+        again = await replica(GatewayAt(standin.url, (LOGIN[0], LOGIN[1])))
+        assert [job["state"] for job in await again.jobs()] == ["running", "completed"]
+        await asyncio.gather(theirs.neuron.aclose(), again.neuron.aclose())
+
+
+@pytest.mark.parametrize("text", ["a\0b", "'); DROP TABLE cosmo_jobs; --", "$1 {now} ?1 %s", "数据🦌"])
+async def test_callers_text_stays_text_in_the_store(standin, replica, text):
+    standin.script = lambda turn: text
+    host, name = await replica(standin), text.replace("\0", "")
+    await host.ok(text, key=name * 30, conversation=name)
+    assert (await host.ok(action="result", key=name * 30))["response"] == text
+    assert [(job["key"], job["conversation"]) for job in await host.jobs()] == [(name * 30, name)]

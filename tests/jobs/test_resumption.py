@@ -64,7 +64,9 @@ async def test_past_max_resumes_the_job_fails_and_says_how_to_go_on(either, stud
         await either.restart()
     error = await waiting
     assert (error["code"], error["recoverable"], "/continue" in error["message"]) == ("RUN_FAILED", True, True)
-    assert (await host("Study", key="k") == error, len(either.runs)) == (True, 2)
+    assert (await host(action="result", key="k") == error, len(either.runs)) == (True, 2)
+    study.done.set()
+    assert ((await host.ok("Study", key="k"))["response"], study.lookups) == ("It is 42.", 1)
 
 
 async def test_a_prompt_that_was_lost_before_it_was_stored_is_sent_again(either, replica):

@@ -6,10 +6,10 @@ import pytest
 
 from cosmo_deerflow.errors import AlreadyAnswered
 from cosmo_deerflow.gateway.launch import Launch
-from cosmo_deerflow.jobs.sweeper import Sweeper
 from cosmo_deerflow.model.requests import JobRef, QuestionLink, Reply, RequestContext, ResultRequest, RunRequest
 from tests.harness.callers import until, unwrapped
 from tests.jobs.conftest import note, play
+from tests.standin.raw import run_body
 
 SPENDER = play(*(note(number, sleep=0.05) for number in range(6)), {"text": "Done."})
 
@@ -69,10 +69,10 @@ async def test_a_job_is_stopped_while_its_run_is_starting(standin, replica, monk
     host, other = await replica(standin), await replica(standin)
     start, is_starting = Launch.start, asyncio.Event()
 
-    async def slowly(self, body):
+    async def slowly(self, *args):
         is_starting.set()
         await asyncio.sleep(0.3)
-        return await start(self, body)
+        return await start(self, *args)
 
     monkeypatch.setattr(Launch, "start", slowly)
     reply = asyncio.create_task(host("@sleep 2"))
@@ -82,20 +82,42 @@ async def test_a_job_is_stopped_while_its_run_is_starting(standin, replica, monk
     assert (await reply).get("code") == "RUN_CANCELLED"
 
 
-async def test_adopting_a_question_that_was_passed_over_leaves_the_next_one_open(standin, replica, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 600)
-    monkeypatch.setattr("cosmo_deerflow.jobs.states.JobStates.settled.__defaults__", (0,))
-    old, new = await replica(standin), await replica(standin)
-    asks = {"calls": [["ask_clarification", {"question": "Which?", "clarification_type": "missing_info"}]]}
-    first = await old.detach(play(asks | {"sleep": 0.2}), conversation="case")
-    await old.neuron.aclose()
-    await until(lambda: standin.runs[0].status == "success")
-    second = await new("@risk", conversation="case")
-    await Sweeper(new.neuron.service.scope, None).sweep()
-    await until(lambda: len(new.reports) == 2)
-    states = {job["id"]: job["state"] for job in await new.jobs()}
-    assert states == {first["job_id"]: "completed", second["context"]["job_id"]: "input_required"}
-    assert "code" not in await new.answer(second, "no") and len(standin.runs) == 3
+@pytest.mark.parametrize("by", ["result", "answer", "prompt"])
+async def test_a_question_that_is_answered_in_deerflows_ui_leads_to_that_answer(gateway, replica, by):
+    host = await replica(gateway)
+    asked = await host("@ask", conversation="case")
+    body = run_body("@tokens 2")
+    await asyncio.to_thread(
+        gateway.call, "POST", f"/api/threads/{asked['context']['thread_id']}/runs/stream", json=body
+    )
+    if by == "answer":
+        assert (await host.answer(asked, "late"))["code"] == "ALREADY_ANSWERED"
+    elif by == "prompt":
+        assert unwrapped((await host.ok("2", conversation="case"))["response"]) == "echo: 2"
+    assert (await host.ok(action="result", handle=asked["context"]["handle"]))["response"] == "w0 w1 "
+    assert {job["state"] for job in await host.jobs()} == {"completed"}
+
+
+async def test_a_keyed_prompt_that_waits_for_a_slot_is_stopped_by_its_key(standin, replica):
+    full, other = await replica(standin, max_runs=1), await replica(standin)
+    await full.detach("@sleep 30")
+    waiting = asyncio.create_task(full("never", key="k"))
+    async with asyncio.timeout(10):
+        while "code" in (stop := await other(action="stop", key="k")):
+            await asyncio.sleep(0.02)
+    assert (stop["meta"]["stopped"], (await waiting)["code"], len(standin.runs)) == (True, "RUN_CANCELLED", 1)
+
+
+async def test_a_keyed_prompt_whose_caller_leaves_while_it_waits_leaves_its_key_free(standin, replica):
+    host = await replica(standin, max_runs=1)
+    blocking = await host.detach("@sleep 30")
+    leaving = asyncio.create_task(host("first", key="k"))
+    await until(lambda: host.neuron.service.runtime.limiter.waiting and len(standin.threads) == 2)
+    staying = asyncio.create_task(host.ok("first", key="k"))
+    await asyncio.sleep(0.1)
+    leaving.cancel()
+    await host.ok(action="stop", handle=blocking["handle"])
+    assert (unwrapped((await staying)["response"]), len(standin.runs)) == ("echo: first", 2)
 
 
 async def test_an_answer_may_hold_a_new_budget(standin, replica):

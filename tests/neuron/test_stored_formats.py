@@ -1,20 +1,22 @@
 """Version 1 of what users keep: keys, handles and metadata. These values must open in every release."""
 
 import pytest
+from pydantic import TypeAdapter
 
 from cosmo_deerflow.errors import GatewayError
+from cosmo_deerflow.jobs import released
 from cosmo_deerflow.model import ids as keys
-from cosmo_deerflow.model.questions import FormField, Question
-from cosmo_deerflow.model.requests import RunOptions
-from cosmo_deerflow.runs import records
+from cosmo_deerflow.model.jobs import Run
+from cosmo_deerflow.threads import records
 
 CHOICE = {"mode": "pro", "model": None, "assistant": "lead_agent"}
-FIELD = {"name": "city", "label": "City", "type": "select", "required": True, "options": ["Oslo"]}
-QUESTION = {"question": "Where?", "context": "", "options": [], "fields": [FIELD], "clarification_type": "missing_info"}
+USAGE = {"input_tokens": 100, "output_tokens": 3, "total_tokens": 103}
+JOB = {"v": 1, "id": "j1_" + "0" * 24, "state": "failed", "created": 1.5, "updated": 2.5, "sender": "UA"}
+JOB |= {"counted": "r", "one_handle": True, "key": "k", "budget": 9, "usage": USAGE, "total_usage": USAGE}
 VERSION_1 = [
     (records.ThreadRecord, {"v": 1, "locator": "ab" * 12, "conversation": "notes", "made": True}),
     (
-        records.RunRecord,
+        Run,
         {
             "v": 1,
             "tag": "0f",
@@ -26,21 +28,22 @@ VERSION_1 = [
         },
     ),
     (records.EndRecord, {"checkpoint_id": "1f2", "files": ["/mnt/user-data/outputs/a.md"]}),
-    (records.QuestionRecord, {"run_id": "r", "question": QUESTION, "choice": CHOICE}),
-    (records.AskRecord, {"run_id": "r", "finalize": True, "stream": False}),
+    (records.KeyRecord, {"v": 1, "job": JOB["id"], "locator": "ab" * 12, "fingerprints": ["f"]}),
+    (
+        released.JobRecord,
+        JOB | {"error": {"code": "RUN_FAILED", "cause": "Lost", "recoverable": True, "is_stop": False}},
+    ),
+    (released.Pointer, {"v": 1, "user": "cd-1", "thread_id": "cd-2"}),
+    (released.EraseNote, {"v": 1, "user": "cd-1", "asked": 1.5, "due": [4.5]}),
+    (released.AskRecord, {"run_id": "r", "finalize": True, "stream": False}),
     (records.FilesRecord, {"files": ["/mnt/user-data/outputs/a.md"]}),
 ]
 
 
 @pytest.mark.parametrize(("shape", "stored"), VERSION_1)
 def test_a_version_1_record_opens_whole(shape, stored):
-    assert records.read(shape, {records.MAIN: stored}).model_dump(mode="json", exclude_unset=True) == stored
-
-
-def test_a_stored_question_is_the_question_that_was_asked():
-    record = records.read(records.QuestionRecord, {"cosmo_deerflow_question": VERSION_1[3][1]}, records.QUESTION)
-    assert record.question == Question("Where?", fields=(FormField("city", "City", "select", True, ("Oslo",)),))
-    assert record.choice == RunOptions("pro", None, "lead_agent")
+    opened = TypeAdapter(shape).dump_python(records.read(shape, {records.MAIN: stored}), mode="json")
+    assert {name: opened[name] for name in stored} == stored
 
 
 def test_a_key_and_a_handle_lead_to_the_thread_that_they_always_did():

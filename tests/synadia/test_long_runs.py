@@ -2,14 +2,12 @@
 
 import asyncio
 import os
-from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
 
-from cosmo_deerflow.testing import StandInGateway
+from cosmo_deerflow.testing import StandInGateway, ToolCall
 from tests.harness.callers import calling, until, unwrapped, words
-from tests.harness.gateways import GatewayAt
 from tests.harness.processes import cli
 
 
@@ -146,20 +144,26 @@ async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, s
         assert (await caller.ask(f"/file {handle} 0 ../uploads/x")).code == 404
 
 
-@pytest.mark.parametrize("content", [b"\xff\r\n\x00", *(pytest.param(c, marks=pytest.mark.slow) for c in (b"", None))])
-async def test_a_file_comes_as_it_is_now(standin, embed_host, tmp_path, content):
-    host = await embed_host(standin)
+@pytest.mark.parametrize("content", [None, b"", b"\xff\r\n\x00"])
+async def test_a_file_comes_as_it_was_when_its_job_ended(standin, embed_host, tmp_path, content):
+    presented = {} if content is None else {"report.md": content}
+
+    def script(turn):
+        if not turn.results:
+            return ToolCall("present_files", {"filepaths": ["/mnt/user-data/outputs/report.md"]})
+        next(iter(standin.threads.values())).outputs = dict(presented)
+        return "Report ready."
+
+    standin.script, host = script, await embed_host(standin)
     async with host.caller() as caller:
-        handle = (await caller.ask("@artifact 1")).handle
-        [thread] = standin.threads.values()
-        thread.outputs.clear()
-        thread.outputs.update({} if content is None else {"report.md": content})
+        handle = (await caller.ask("Report")).handle
+        next(iter(standin.threads.values())).outputs = {"report.md": b"later"}
         heard = await caller.ask(f"/result {handle}")
         flags = ["--nats-url", host.nats_url, "--owner", host.owner, "--out-dir", tmp_path]
         if not content:  # each of these starts a process
             piped = await asyncio.to_thread(cli, "ask", "--result", handle, *flags)
             assert (piped.stdout, "does not exist" in piped.stderr) == ("Report ready.", content is None)
-    assert (heard.files, "does not exist" in heard.answer) == (thread.outputs, content is None)
+    assert (heard.files, "does not exist" in heard.answer) == (presented, content is None)
 
 
 @pytest.mark.slow
@@ -175,19 +179,3 @@ async def test_an_upload_goes_through_the_object_store_and_is_deleted(gateway, r
         assert heard.answer == "FILE: noted"
         assert "no object 'big'" in (await caller.ask("again", objects=objects)).error
         assert (await store.status()).size < 10_000
-
-
-async def test_only_our_own_idle_threads_are_deleted(standin, embed_host, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 0.1)
-    host = await embed_host(standin, delete_threads_after_days=0.00001)
-    await asyncio.to_thread(GatewayAt(standin.url).call, "POST", "/api/threads", json={"thread_id": "theirs"})
-    async with host.caller() as caller:
-        await caller.ask("hello")
-        await caller.ask("/detach @sleep 60")
-    idle, busy = (run.thread_id for run in standin.runs)
-    for thread in standin.threads.values():
-        thread.updated_at = datetime.now(UTC) - timedelta(days=1)
-    await until(lambda: idle not in standin.threads)
-    sweeps = standin.requests[search := ("POST", "/api/threads/search")]
-    await until(lambda: standin.requests[search] > sweeps + 3)
-    assert set(standin.threads) == {"theirs", busy}

@@ -56,8 +56,8 @@ class Team:
 
 @pytest.fixture
 async def team(team_nats, deerflow, embed_host, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.jobs.sweeper.SWEEP_S", 0.3)
+    monkeypatch.setattr("cosmo_deerflow.jobs.scheduler.TICK_S", 0.1)
     monkeypatch.setattr("cosmo_deerflow.jobs.quotas.POLL_S", 0.1)
-    monkeypatch.setattr("cosmo_deerflow.runs.memory.ERASE_AGAIN_S", (0.5, 2, 5))
+    monkeypatch.setattr("cosmo_deerflow.jobs.chores.ERASE_AGAIN_S", (0.5, 2, 5))
     async with AsyncExitStack() as stack:
         yield Team(team_nats, deerflow, embed_host, stack)

@@ -72,7 +72,7 @@ async def test_no_caller_hears_our_clients_replies_uploads_or_queued_jobs(team, 
     assert heard == []
 
 
-async def test_a_caller_can_put_an_object_but_nobody_can_read_the_bucket_or_the_queue(team, tmp_path):
+async def test_a_caller_can_put_an_object_but_nobody_can_read_the_bucket_or_the_events(team, tmp_path):
     await team.host(callers=team.listed(), **QUEUE)
     alice, bob = await team.caller("alice"), await team.caller("bob")
     (file := tmp_path / "f.txt").write_text(SECRET)
@@ -80,7 +80,7 @@ async def test_a_caller_can_put_an_object_but_nobody_can_read_the_bucket_or_the_
         name = await Bucket("uploads", lambda: asyncio.sleep(0, alice.nc)).put(content)
     running, _ = await detach(alice, "@tokens 600 0.1"), await detach(alice, "queued")
     async with listening(team.nats.users["host"]) as (host, _):
-        for stream in ("OBJ_uploads", "DEERFLOW_JOBS", "DEERFLOW_JOBS_EVENTS"):
+        for stream in ("OBJ_uploads", "DEERFLOW_JOBS_EVENTS"):
             assert (await host.jetstream().stream_info(stream)).state.messages
             for api in ("STREAM.INFO", "STREAM.MSG.GET", "DIRECT.GET", "CONSUMER.CREATE"):
                 assert await is_refused(bob.nc, f"$JS.API.{api}.{stream}", {"seq": 1})

@@ -1,0 +1,95 @@
+"""Makes the record of a turn that has ended: its text, its checked sources, and a copy of its files."""
+
+import json
+import secrets
+from dataclasses import replace
+
+from cosmo_deerflow.errors import NotFound, quoted
+from cosmo_deerflow.gateway.client import FileForbidden, Gateway
+from cosmo_deerflow.gateway.wire import RunInfo, unix_time
+from cosmo_deerflow.jobs.reader import TurnReader, Verdict
+from cosmo_deerflow.model.jobs import Failure, Job
+from cosmo_deerflow.model.stored import Output, PresentedFile
+from cosmo_deerflow.store.conversations import ConversationStore
+from cosmo_deerflow.store.texts import CHUNK_BYTES, TextStore
+from cosmo_deerflow.threads import files, history, sources
+from cosmo_deerflow.threads.accounts import Accounts
+
+MAX_COPIED_BYTES = 256 << 20  # of one job
+MAX_CITING_BYTES = 4 << 20  # of one file
+CHUNKS_AT_ONCE = 4
+
+
+def gone(name: str) -> NotFound:
+    return NotFound(f"The file {quoted(name)} does not exist in DeerFlow")
+
+
+def changed(name: str) -> NotFound:
+    return NotFound(f"The file {quoted(name)} was changed in DeerFlow after the job presented it")
+
+
+class Recorder:
+    """A job is recorded before it ends, so no later job of its conversation can write over its files first."""
+
+    def __init__(self, accounts: Accounts, texts: TextStore, conversations: ConversationStore) -> None:
+        self._accounts = accounts
+        self._texts = texts
+        self._conversations = conversations
+
+    async def record(self, job: Job, reader: TurnReader, verdict: Verdict, ended: RunInfo | None = None) -> Output:
+        """`ended` is for a run that is read some time after its end, when its files may have changed."""
+        if not (outcome := verdict.outcome or await reader.salvage(job)):
+            return Output()
+        where, data = job.conversation, verdict.data
+        gateway, paths = self._accounts.client(where.user), list(dict.fromkeys(job.run.files + outcome.files))
+        presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else []
+        documents = [
+            await self._texts.read_copy(file, 0, MAX_CITING_BYTES)
+            for file in presented
+            if file.copy and file.name.lower().endswith((".md", ".markdown"))
+        ]
+        cited = sources.cited_in(outcome.answer, data.value if data else None, documents)
+        seen = await self.note_seen(job, reader, wanted=bool(cited))
+        checked = await sources.checked(gateway, where.thread_id, cited, seen)
+        question, stored_data = None if verdict.error else outcome.question, json.dumps(data.value) if data else None
+        title, tools = outcome.title or await self._conversations.title(where), tuple(reader.tools.values())
+        return Output(outcome.answer, question, stored_data, title, checked, tuple(presented), tools)
+
+    async def note_seen(self, job: Job, reader: TurnReader, *, wanted: bool = False) -> set[str]:
+        """Stores the URLs that only the stream has shown, and gives the marks of the whole conversation's."""
+        fresh = {sources.mark(url) for url in reader.follower.seen} if reader.follower else set()
+        return await self._conversations.seen(job.conversation, fresh) if fresh or wanted else set()
+
+    async def _copy_all(
+        self, gateway: Gateway, job: Job, paths: dict[str, str], ended: RunInfo | None
+    ) -> list[PresentedFile]:
+        earlier = [file for _, output in await self._texts.outputs(job) for file in output.files]
+        room, presented = MAX_COPIED_BYTES - sum(file.size for file in earlier if file.copy), []
+        since = await history.written_since(gateway, job.conversation.thread_id, ended.run_id, job.run) if ended else ()
+        for name, path in paths.items():
+            file = PresentedFile(name, path)
+            try:
+                if path in since:
+                    raise changed(name)
+                file = await self._copy(gateway, job, file, room, unix_time(ended.updated_at) if ended else 0)
+                room -= file.size if file.copy else 0
+            except (NotFound, FileForbidden) as error:
+                file = replace(file, problem=Failure.of(error))
+            presented.append(file)
+        return presented
+
+    async def _copy(self, gateway: Gateway, job: Job, file: PresentedFile, room: int, ended: float) -> PresentedFile:
+        """A file that there is no `room` for stays in DeerFlow, with its size and ETag to know it by."""
+        copy, offset, length = secrets.token_hex(12), 0, CHUNKS_AT_ONCE * CHUNK_BYTES
+        while not offset or offset < file.size:
+            if not (piece := await gateway.download(job.conversation.thread_id, file.path, offset, length)):
+                raise gone(file.name)
+            if (offset and (piece.size, piece.etag) != (file.size, file.etag)) or 0 < ended < piece.modified:
+                raise changed(file.name)
+            file = replace(file, size=piece.size, etag=piece.etag)
+            if file.size > room:
+                return file
+            for start in range(0, len(piece.data), CHUNK_BYTES):
+                await self._texts.add_chunk(job.id, copy, offset + start, piece.data[start : start + CHUNK_BYTES])
+            offset += length
+        return replace(file, copy=copy)

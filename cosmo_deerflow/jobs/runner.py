@@ -1,0 +1,351 @@
+"""A job's life on the host that owns it, whether it is new, from the queue, adopted or retried.
+
+    start   Find the run that the row plans in DeerFlow, or store the intent and send its request.
+    read    Follow that run to its end. A stop, the deadline or the budget cancels it.
+    end     Store the answer, the question or the error; or plan a resumption or a repair, and start again.
+
+Any step can be left at any moment: the row says enough for another host to go on from there.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from cosmo_deerflow.concurrency import InFlight, Shutdown, Ticket, timed_out
+from cosmo_deerflow.errors import (
+    WAY_BROKE,
+    BridgeError,
+    BudgetExceeded,
+    GatewayError,
+    RunCancelled,
+    RunFailed,
+    ShuttingDown,
+    StoreFailed,
+    TimedOut,
+    TooLarge,
+)
+from cosmo_deerflow.gateway import launch, request
+from cosmo_deerflow.gateway.client import Gateway, Stream
+from cosmo_deerflow.gateway.launch import Launch, cancel_run
+from cosmo_deerflow.gateway.wire import RunInfo
+from cosmo_deerflow.jobs.chores import Chores
+from cosmo_deerflow.jobs.leases import Lease
+from cosmo_deerflow.jobs.quotas import Quotas, check_budget
+from cosmo_deerflow.jobs.reader import TurnReader, Verdict
+from cosmo_deerflow.jobs.recorder import Recorder
+from cosmo_deerflow.jobs.reports import Reports
+from cosmo_deerflow.model.events import Event, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.model.jobs import (
+    MOVED_ON,
+    STOPPED,
+    Continue,
+    End,
+    Failure,
+    Job,
+    LeaseLost,
+    Refused,
+    Run,
+    Send,
+    Start,
+)
+from cosmo_deerflow.model.stored import Output, Prompt
+from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.store.jobs import Texts
+from cosmo_deerflow.store.texts import TextStore
+from cosmo_deerflow.threads import history, records, runs
+from cosmo_deerflow.threads.accounts import Accounts
+from cosmo_deerflow.threads.runs import ListedRun
+from cosmo_deerflow.usage import Usage
+
+# Time to read a run that ended before its deadline, though no host did.
+LATE_READING_S = 120
+
+
+class Runner:
+    """Drives the job of one lease until it asks or ends. `output` is then what it left."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        accounts: Accounts,
+        texts: TextStore,
+        recorder: Recorder,
+        quotas: Quotas,
+        chores: Chores,
+        reports: Reports,
+        in_flight: InFlight,
+        lease: Lease,
+        reader: TurnReader,
+        trace_id: str = "",
+    ) -> None:
+        self.output: Output | None = None
+        self._settings, self._accounts, self._texts, self._recorder = settings, accounts, texts, recorder
+        self._quotas, self._chores, self._reports, self._in_flight = quotas, chores, reports, in_flight
+        self._lease, self.reader, self._trace_id = lease, reader, trace_id
+        self._prompt: Prompt | None = None
+        self._stream: Stream | None = None
+        self._found: RunInfo | None = None  # the run as DeerFlow listed it, if this host did not start it
+        self._reading: str | None = None  # the id of the run that has been started or found
+        self._overspent_at: Usage | None = None  # the lead agent's tokens when a limit was first passed
+        self._open_calls: set[str] = set()
+        self._ticket: Ticket | None = None
+        self.is_attended = True
+
+    @property
+    def job(self) -> Job:
+        return self._lease.job
+
+    @property
+    def _gateway(self) -> Gateway:
+        return self._accounts.client(self.job.conversation.user)
+
+    def leave(self) -> None:
+        """Nobody waits for the job here any more, so a shutdown hands it over at once."""
+        self.is_attended = False
+        if self._ticket and self._reading:
+            self._ticket.lasts_until(Shutdown.BEGUN)
+
+    async def drive(
+        self,
+        prompt: Prompt | None = None,
+        listed: list[ListedRun] | None = None,
+        on_started: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """A request that has just stored the job gives its `prompt`, and the runs that it `listed` in the thread.
+
+        Raises LeaseLost, or the error for which the lease is to undo the job or leave it to another host.
+        """
+        self._prompt, self.reader.watch = prompt, self._watch
+        self._lease.may_have_run = listed is None and self.job.sent is not None
+        try:
+            # A shutdown lets a start finish, so that its caller learns the handle.
+            async with self._in_flight.limited(None, Shutdown.FAREWELL_OVER) as self._ticket:
+                while self.job.state == "running":
+                    try:
+                        if self._reading is None:
+                            await self._start(listed)
+                            await (on_started or _nothing)()
+                            listed = on_started = None
+                            self._ticket.lasts_until(Shutdown.GRACE_OVER if self.is_attended else Shutdown.BEGUN)
+                        await self._end(await self._read())
+                    except LeaseLost:
+                        raise
+                    except Refused:  # a stop came first, or a write whose answer was lost had landed
+                        self._reading, listed = self.job.run_id, None
+                    except BridgeError as error:
+                        await self._fail(error)
+        except BridgeError as error:
+            if self.job.run_id:
+                self._report(self.job, None, "handed_over" if isinstance(error, ShuttingDown) else error.code.lower())
+                with suppress(StoreFailed):
+                    await self._recorder.note_seen(self.job, self.reader)
+                    await self._lease.note(self.reader.progress(self.job, self._found))
+            raise
+        finally:
+            self._ticket, self.reader.watch = None, _nothing
+            if self._stream:
+                await self._stream.aclose()
+
+    async def _start(self, listed: list[ListedRun] | None) -> None:
+        """A stop does not cut a start request off: its answer is the quickest way to the run's id."""
+        lease, is_late = self._lease, self._lease.now() >= self.job.run.deadline
+        async with lease.until(lease.now() + LATE_READING_S if is_late else self.job.run.deadline, stoppable=False):
+            listed = await self._await_earlier_request() if listed is None else listed
+            job, found = self.job, runs.furthest(listed, self.job.id)
+            if found and found.run.number >= job.run.number + bool(job.run_id):
+                start = Start(found.id, _taken_over(found.run, job.run))
+            else:
+                found = next((one for one in listed if one.id == job.run_id), None)
+                start = Start(job.run_id, job.run) if job.run_id else await self._launch(listed)
+        self._found = found.info if found else None
+        try:
+            await lease.update(start)
+        except LeaseLost:
+            await self._chores.look_for_strays(job)
+            raise
+        self._reading, lease.may_have_run = start.run_id, False
+
+    async def _await_earlier_request(self) -> list[ListedRun]:
+        """No database can call back a request in flight, so its run gets `deerflow_timeout_s` to appear."""
+        while True:
+            job = self.job
+            is_over = not job.sent or self._lease.now() > job.sent + self._settings.deerflow_timeout_s
+            listed = await runs.list_runs(self._gateway, job.conversation)
+            if is_over or ((found := runs.furthest(listed, job.id)) and found.run.number >= job.run.number):
+                return listed
+            await asyncio.sleep(launch.LOOK_EVERY_S)
+            await self._lease.confirm()
+
+    async def _launch(self, listed: list[ListedRun]) -> Start:
+        job, lease = self.job, self._lease
+        if job.stop:
+            raise STOPPED.error()
+        if lease.may_have_run and job.run.step == "prompt" and not job.one_handle:  # its caller may have sent it again
+            raise RunFailed("The request that starts the job never reached DeerFlow", recoverable=True)
+        if job.run.step != "prompt" and not (listed and listed[0].run.job in (job.id, job.predecessor)):
+            raise (job.error or MOVED_ON).error() if listed else launch.thread_gone()
+        await self._check_limits()
+        body, run = await self._request(listed)
+        if lease.may_have_run or not job.sent:  # a job on a new thread was stored as sent
+            await lease.update(Send(run), Texts(self._prompt))
+        look_s = self._settings.deerflow_timeout_s if job.key else 0
+        attempt = Launch(self._gateway, job.conversation.thread_id, run.tag, partial(runs.has_tag, run.tag), look_s)
+        attempt.may_exist = lease.may_have_run
+
+        async def before_each() -> None:
+            if attempt.may_exist:
+                await self._chores.look_for_strays(job)
+            await lease.confirm()
+            lease.may_have_run = True
+
+        try:
+            self._stream = await attempt.start(body, before_each)
+        except BridgeError as error:
+            lease.may_have_run = attempt.may_exist
+            if attempt.run_id:  # DeerFlow made the run, and failed to start it
+                await lease.update(Start(attempt.run_id, run))
+                raise RunFailed(error.cause, recoverable=error.recoverable) from error
+            raise
+        return Start(str(attempt.run_id), run)
+
+    async def _request(self, listed: list[ListedRun]) -> tuple[dict[str, object], Run]:
+        """The body of the start request, and the run with its place in the thread."""
+        job, run, gateway, thread_id = self.job, self.job.run, self._gateway, self.job.conversation.thread_id
+        if run.step == "resume":
+            stored = await history.recall(gateway, thread_id, run.lost[-1], run)
+            last = stored.messages[-1] if stored else None
+            input = request.without(str(last.id)) if last and last.is_failure else None
+            # A run that was lost before it stored its prompt is sent again.
+            if not (stored or (input := await gateway.run_input(thread_id, run.lost[0]))):
+                raise (job.error or MOVED_ON).error()
+            return request.resume_body(input, run.choice, {records.MAIN: records.dump(run)}), run
+        prompt, checkpoint = self._prompt or await self._texts.prompt(job), None
+        if listed or job.predecessor:
+            if not (checkpoint := await gateway.checkpoint(thread_id)):
+                raise launch.thread_gone()
+            run = history.placed(run, listed[0].id if listed else None, checkpoint)
+        body = request.run_body(
+            prompt.text,
+            history=() if listed else prompt.history,
+            uploads=prompt.uploads,
+            options=run.choice,
+            metadata={records.MAIN: records.dump(run)},
+            checkpoint=checkpoint if listed else None,
+            notes={records.MAIN: {"v": 1, "schema": prompt.schema}} if prompt.schema else None,
+        )
+        return body, run
+
+    async def _read(self) -> Verdict:
+        job, lease, found = self.job, self._lease, self._found
+        schema = (self._prompt or await self._texts.prompt(job)).schema if job.run.typed else None
+        stream, self._stream, self._open_calls = self._stream, None, set()
+        if not found or found.active:
+            try:
+                async with lease.until(job.run.deadline):
+                    if found:
+                        await lease.note(self.reader.progress(job, found))
+                        await self._check_tokens()
+                    return await self.reader.judge(job, schema, stream, is_over=False)
+            except (RunCancelled, TimedOut, BudgetExceeded, TooLarge) as error:
+                self._found = await cancel_run(self._gateway, job.conversation.thread_id, str(job.run_id))
+                was_cut = self._found is None or self._found.status == "interrupted"
+                if was_cut or isinstance(error, BudgetExceeded | TooLarge):
+                    return Verdict(error=error.then("The run was cancelled" if isinstance(error, TimedOut) else ""))
+            finally:
+                if stream:
+                    await stream.aclose()
+        async with lease.until(lease.now() + LATE_READING_S, stoppable=False):  # an answer that is paid for is given
+            return await self.reader.judge(job, schema, None, is_over=True)
+
+    async def _watch(self, events: Sequence[Event]) -> None:
+        """Counts tokens as they are spent. Past a limit the job ends once it goes on to spend more."""
+        calls = {event.id for event in events if isinstance(event, ToolCall)}
+        self._open_calls = (self._open_calls | calls) - {event.id for event in events if isinstance(event, ToolResult)}
+        if calls or any(isinstance(event, UsageUpdate) for event in events):
+            goes_on, progress = bool(calls or self._open_calls), self.reader.progress(self.job, self._found)
+            # A call that answers needs no write of its own, since the job's end follows it.
+            if goes_on or self._quotas.counts_tokens(self.job.caller):
+                await self._lease.note(progress)
+            try:
+                await self._check_tokens()
+            except BudgetExceeded:
+                if goes_on or self._overspent_at not in (None, progress.usage):
+                    raise
+                self._overspent_at = progress.usage
+
+    async def _check_tokens(self) -> None:
+        check_budget(self.job, self.reader.progress(self.job, self._found).total_usage.total_tokens)
+        with suppress(StoreFailed):
+            await self._quotas.check_tokens(self.job.caller)
+
+    async def _check_limits(self) -> None:
+        await self._check_tokens()
+        if self._lease.now() >= self.job.run.deadline:
+            raise timed_out(self._settings.run_timeout_s)
+
+    async def _end(self, verdict: Verdict) -> None:
+        job, lease = self.job, self._lease
+        if verdict.remedy or (isinstance(verdict.error, RunCancelled) and self._found):
+            try:  # an earlier owner may have cancelled it for one of these
+                await self._check_limits()
+            except (BudgetExceeded, TimedOut) as error:
+                verdict = Verdict(verdict.outcome, error=error)
+        if verdict.remedy and verdict.error and not job.stop:
+            await self._recorder.note_seen(job, self.reader)
+            schema = (self._prompt or await self._texts.prompt(job)).schema
+            self._prompt = Prompt(verdict.advice, schema)
+            change = Continue(self.reader.progress(job, self._found), verdict.remedy, Failure.of(verdict.error))
+            moved = await lease.update(change, Texts(self._prompt))
+            self._reading = self._found = None
+            return self._report(job, moved, "resumed" if verdict.remedy == "resume" else "repaired")
+        is_late = self._found is not None and not self._found.active
+        output = await self._recorder.record(job, self.reader, verdict, self._found if is_late else None)
+        await self._close(verdict.error, output)
+
+    async def _fail(self, error: BridgeError) -> None:
+        """Ends the job with `error`, unless it is for the lease to undo it, or for another host to go on with it."""
+        job, lease = self.job, self._lease
+        is_unsent = not (job.run_id or lease.may_have_run)
+        has_waited = job.before is not None and job.before.state == "queued"
+        if is_unsent and job.tentative and not (has_waited or job.stop):
+            raise error
+        is_hopeless = lease.now() > job.run.deadline + LATE_READING_S or (is_unsent and isinstance(error, GatewayError))
+        if isinstance(error, StoreFailed | ShuttingDown) or (isinstance(error, WAY_BROKE) and not is_hopeless):
+            raise error
+        if lease.may_have_run or isinstance(error, WAY_BROKE):
+            await self._chores.look_for_strays(job)
+        output = Output()
+        with suppress(BridgeError):
+            output = await self._recorder.record(job, self.reader, Verdict(error=error))
+        await self._close(error, output)
+
+    async def _close(self, error: BridgeError | None, output: Output) -> None:
+        job = self.job
+        end = End(
+            self.reader.progress(job, self._found), Failure.of(error) if error else None, output.question is not None
+        )
+        ended = await self._lease.update(end, Texts(output=output))
+        self.output = output
+        if ended.error and not job.run_id:
+            return self._reports.failure(self._trace_id, job.caller, ended.error.error())
+        outcome = ended.error.code.lower() if ended.error else "question" if output.question else "answer"
+        self._report(job, ended, "stopped" if ended.state == "cancelled" else outcome)
+
+    def _report(self, job: Job, after: Job | None, outcome: str) -> None:
+        tokens = after.total_usage.total_tokens - job.run.spent.total_tokens if after else None
+        duration_s = self._lease.now() - (job.run.deadline - self._settings.run_timeout_s)
+        self._reports.run(self._trace_id, job, max(duration_s, 0), tokens, outcome)
+
+
+async def _nothing(*_: object) -> None:
+    pass
+
+
+def _taken_over(found: Run, planned: Run) -> Run:
+    """DeerFlow's record of a run, under the terms that the row has. A store that is an old copy has older ones."""
+    terms = found if found.number > planned.number and found.tag.startswith(found.job) else planned
+    run = replace(found, sender=planned.sender, anonymous=planned.anonymous, key=planned.key, typed=terms.typed)
+    run = replace(run, budget=terms.budget, retries=terms.retries, deadline=max(found.deadline, planned.deadline))
+    return replace(run, files=tuple(dict.fromkeys(found.files + (planned.files if terms is planned else ()))))

@@ -1,1 +1,0 @@
-"""Runs in DeerFlow: whose they are, starting and following them, and what is stored of them."""

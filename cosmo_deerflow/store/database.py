@@ -1,0 +1,85 @@
+"""What the store asks of a database.
+
+A piece of work is a generator that yields statements and is sent their rows. So it is written once for both
+databases, and cannot await anything else while it holds a lock. Statements have PostgreSQL's `$1`, and two macros:
+`{now}` is the database's clock in Unix time, and `{ids}` the members of the JSON array in `$1`.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from typing import Any, TypeVar
+
+from cosmo_deerflow.concurrency import NamedLocks
+from cosmo_deerflow.errors import StoreFailed
+from cosmo_deerflow.store import schema
+
+T = TypeVar("T")
+Row = Sequence[Any]
+Work = Generator[tuple[Any, ...], Sequence[Row], T]
+TIMEOUT_S = 5
+
+
+class Conflict(Exception):
+    """A guarded write did not land, or a unique index refused one. Nothing of its transaction is stored."""
+
+
+def query(statement: str, *arguments: object) -> Work[Sequence[Row]]:
+    return (yield statement, *arguments)
+
+
+class Database(ABC):
+    """One database, opened on first use. Any failure of it is a StoreFailed. `id` and `created` are the store's."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.id = ""
+        self.created = 0.0
+        self._is_open = False
+        self._locks = NamedLocks()
+        self._clock_offset = 0.0
+
+    def now(self) -> float:
+        """The database's clock, which all its hosts share."""
+        return time.monotonic() + self._clock_offset
+
+    def set_clock(self, now: float) -> None:
+        self._clock_offset = now - time.monotonic()
+
+    async def open(self) -> None:
+        if not self._is_open:
+            async with self._locks["open"]:
+                if not self._is_open:
+                    await self.check()
+
+    async def check(self) -> None:
+        """Migrates the schema if it is old, and raises unless the store takes a write."""
+        version, self.id, self.created, now = await self._run(schema.migrate(self._lock_schema()), writes=True)
+        self.set_clock(now)
+        self._is_open = version <= len(schema.MIGRATIONS)
+        if not self._is_open:
+            newer = f"its schema has version {version}, and this release knows {len(schema.MIGRATIONS)}"
+            raise self.failure(newer, recoverable=False).then("Upgrade cosmo-deerflow on this host")
+
+    async def read(self, work: Work[T]) -> T:
+        await self.open()
+        return await self._run(work, writes=False)
+
+    async def write(self, work: Work[T], *, durable: bool = False) -> T:
+        """One transaction. `durable` is for what DeerFlow could not tell us again after a power cut."""
+        await self.open()
+        return await self._run(work, writes=True, durable=durable)
+
+    def failure(self, cause: object, *, recoverable: bool = True) -> StoreFailed:
+        return StoreFailed(f"The job store {self.name} cannot be used: {cause}", recoverable=recoverable)
+
+    async def aclose(self) -> None:
+        """A later use opens it again."""
+        self._is_open = False
+
+    @abstractmethod
+    def _lock_schema(self) -> Work[None]:
+        """Keeps other hosts from migrating until this transaction ends."""
+
+    @abstractmethod
+    async def _run(self, work: Work[T], *, writes: bool, durable: bool = False) -> T: ...

@@ -1,0 +1,154 @@
+"""SQLite, on a thread of its own. Writes that wait together share one commit."""
+
+import asyncio
+import functools
+import queue
+import sqlite3
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cosmo_deerflow.errors import BridgeError
+from cosmo_deerflow.store import database
+from cosmo_deerflow.store.database import Conflict, Database, T, Work
+
+MEMORY = ":memory:"
+LEAST_VERSION = (3, 35)  # for RETURNING
+_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+# To close a file drops all of this process's locks on it, so none may be connected while one is being made.
+_MAKING = threading.Lock()
+
+
+@functools.cache
+def _in_dialect(statement: str) -> str:
+    macros = {"now": "((julianday('now') - 2440587.5) * 86400)", "ids": "(SELECT value FROM json_each($1))"}
+    return statement.format(**macros).replace("$", "?")
+
+
+@dataclass(slots=True)
+class _Call:
+    """A piece of work, and what came of it."""
+
+    work: Work[Any]
+    writes: bool
+    durable: bool
+    future: asyncio.Future[Any]
+    result: object = None
+    error: Exception | None = None
+
+
+def _answer(calls: list[_Call]) -> None:
+    for call in calls:
+        if not call.future.done():
+            call.future.set_exception(call.error) if call.error else call.future.set_result(call.result)
+
+
+class Sqlite(Database):
+    """A file that only its owner can read, or `MEMORY`, which lasts as long as this object."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._connection: sqlite3.Connection | None = None
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if thread := self._thread:
+            self._calls.put(None)
+            self._thread, self._calls = None, queue.SimpleQueue()
+            await asyncio.to_thread(thread.join)
+
+    def _lock_schema(self) -> Work[None]:
+        yield from ()  # every write has the whole file
+
+    async def _run(self, work: Work[T], *, writes: bool, durable: bool = False) -> T:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, args=[self._calls], name="job-store", daemon=True)
+            self._thread.start()
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._calls.put(_Call(work, writes, durable, future))
+        return await future
+
+    def _serve(self, calls: queue.SimpleQueue[_Call | None]) -> None:
+        waiting: list[_Call | None] = []
+        while None not in waiting:
+            waiting = [calls.get(), *(calls.get() for _ in range(calls.qsize()))]
+            for writes in False, True:  # reads go first, since they never wait for another process
+                if batch := [call for call in waiting if call and call.writes is writes]:
+                    self._do(batch)
+                    with suppress(RuntimeError):  # the event loop has ended
+                        batch[-1].future.get_loop().call_soon_threadsafe(_answer, batch)
+        if self._connection and self.name != MEMORY:
+            self._connection.close()
+            self._connection = None
+
+    def _do(self, batch: list[_Call]) -> None:
+        try:
+            connection = self._connection = self._connection or self._connect()
+            is_durable = any(call.durable for call in batch)
+            try:
+                if is_durable:
+                    connection.execute("PRAGMA synchronous = FULL")
+                connection.execute("BEGIN IMMEDIATE" if batch[0].writes else "BEGIN")
+                for call in batch:
+                    _attempt(connection, call)
+                connection.commit()
+            finally:
+                connection.rollback()
+                if is_durable:
+                    connection.execute("PRAGMA synchronous = NORMAL")
+        except (sqlite3.Error, OSError, BridgeError) as error:
+            for call in batch:
+                call.error = self._named(error)
+
+    def _named(self, error: Exception) -> Exception:
+        if isinstance(error, BridgeError):
+            return error
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING:
+            return self.failure(error)
+        failure = self.failure(error.strerror if isinstance(error, OSError) else error, recoverable=False)
+        return failure.then("Set job_store to a sound file on a disk that this user can write to")
+
+    def _connect(self) -> sqlite3.Connection:
+        if sqlite3.sqlite_version_info < LEAST_VERSION:
+            raise self.failure(f"it needs SQLite 3.35, and Python has {sqlite3.sqlite_version}", recoverable=False)
+        with _MAKING:
+            if self.name != MEMORY:
+                (path := Path(self.name)).parent.mkdir(0o700, parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    path.touch(0o600, exist_ok=False)
+                if path.is_file() and (mode := path.stat().st_mode) & 0o077:  # as a restored copy may be
+                    path.chmod(mode & 0o700)
+        connection = sqlite3.connect(self.name, database.TIMEOUT_S, isolation_level=None, check_same_thread=False)
+        give_up_at = time.monotonic() + database.TIMEOUT_S
+        while True:
+            try:
+                connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+                connection.execute("PRAGMA secure_delete = ON")
+                return connection
+            except sqlite3.Error as error:  # the change to WAL does not wait for another process that makes it
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                    connection.close()
+                    raise
+                time.sleep(0.01)
+
+
+def _attempt(connection: sqlite3.Connection, call: _Call) -> None:
+    """Work that raises is undone alone. A failure of the database fails its whole batch."""
+    connection.execute("SAVEPOINT work")
+    try:
+        statement = next(call.work)
+        while True:
+            statement = call.work.send(connection.execute(_in_dialect(statement[0]), statement[1:]).fetchall())
+    except StopIteration as done:
+        call.result = done.value
+    except Exception as error:
+        if isinstance(error, sqlite3.Error) and not isinstance(error, sqlite3.IntegrityError):
+            raise
+        call.error = Conflict() if isinstance(error, sqlite3.IntegrityError) else error
+        connection.execute("ROLLBACK TO work")
+    connection.execute("RELEASE work")

@@ -1,0 +1,73 @@
+"""What runs were sent and what they left: prompts, outputs, the bytes of files, and the ways to questions."""
+
+from collections.abc import Collection, Iterable
+
+from cosmo_deerflow.model.ids import unknown_handle
+from cosmo_deerflow.model.jobs import Job
+from cosmo_deerflow.model.stored import Ask, Output, PresentedFile, Prompt
+from cosmo_deerflow.store.database import Work, query
+from cosmo_deerflow.store.rows import Rows, decode, encode
+
+CHUNK_BYTES = 1 << 20
+REMEMBERED_REASKS = 32  # of one job
+
+
+class TextStore(Rows):
+    """The texts of jobs that a JobStore has given."""
+
+    async def prompt(self, job: Job) -> Prompt:
+        """The latest. A resumption has none of its own, and keeps the schema of this one."""
+        latest = "SELECT prompt FROM cosmo_runs WHERE job = $1 AND prompt IS NOT NULL ORDER BY number DESC LIMIT 1"
+        rows = await self.database.read(query(latest, job.id))
+        return decode(Prompt, rows[0][0]) if rows else Prompt()
+
+    async def output(self, job: Job) -> Output:
+        """That of the job as it was read. One that was stopped while it asked, or waited, has that of its last run."""
+        if not (turns := await self.outputs(job, limit=1)) and not job.error:
+            raise unknown_handle()  # it has been erased since
+        return turns[0][1] if turns else Output()
+
+    async def outputs(self, job: Job, limit: int = 1 << 30) -> list[tuple[str | None, Output]]:
+        """That of each turn, with its run's id, the latest first."""
+        turns = "SELECT id, output FROM cosmo_runs WHERE job = $1 AND number <= $2 AND output IS NOT NULL"
+        rows = await self.database.read(query(f"{turns} ORDER BY number DESC LIMIT $3", job.id, job.run.number, limit))
+        return [(run_id, decode(Output, body)) for run_id, body in rows]
+
+    async def add_runs(self, job_id: str, runs: Iterable[tuple[int, str, Output | None]]) -> None:
+        """The earlier runs of a job that is imported: their numbers, ids and outputs."""
+
+        def add() -> Work[None]:
+            for number, run_id, output in runs:
+                insert = "INSERT INTO cosmo_runs VALUES ($1, $2, $3, NULL, $4) ON CONFLICT DO NOTHING"
+                yield insert, job_id, number, run_id, output and encode(output)
+
+        await self.database.write(add())
+
+    async def add_chunk(self, job_id: str, copy: str, start: int, data: bytes) -> None:
+        """`start` is a multiple of CHUNK_BYTES."""
+        await self.database.write(query("INSERT INTO cosmo_chunks VALUES ($1, $2, $3, $4)", copy, start, job_id, data))
+
+    async def read_copy(self, file: PresentedFile, offset: int, length: int) -> bytes:
+        chunks = "SELECT data FROM cosmo_chunks WHERE copy = $1 AND start > $2 AND start < $3 ORDER BY start"
+        rows = await self.database.read(query(chunks, file.copy, offset - CHUNK_BYTES, offset + length))
+        if len(data := b"".join(row[0] for row in rows)[offset % CHUNK_BYTES :][:length]) != min(
+            length, file.size - offset
+        ):
+            raise unknown_handle()  # it has been erased since
+        return data
+
+    async def add_ask(self, ask_id: str, ask: Ask, *, again: bool) -> None:
+        """Asking a question `again` takes no more room, however often."""
+
+        def add() -> Work[None]:
+            insert = "INSERT INTO cosmo_asks VALUES ($1, $2, $3, $4) ON CONFLICT (id, job) DO UPDATE SET body = $4"
+            yield insert, ask_id, ask.job, self.database.now() if again else None, encode(ask)
+            kept = "SELECT id FROM cosmo_asks WHERE job = $1 AND again IS NOT NULL ORDER BY again DESC LIMIT $2"
+            trim = f"DELETE FROM cosmo_asks WHERE job = $1 AND again IS NOT NULL AND id NOT IN ({kept})"
+            yield trim, ask.job, REMEMBERED_REASKS
+
+        await self.database.write(add())
+
+    async def asks(self, ask_id: str) -> Collection[Ask]:
+        rows = await self.database.read(query("SELECT body FROM cosmo_asks WHERE id = $1", ask_id))
+        return [decode(Ask, body) for (body,) in rows]
