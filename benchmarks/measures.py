@@ -164,7 +164,7 @@ MEASURES = {
     "memory": Measure(memory, ("ours", "baseline", "peer")),
     "first": Measure(first_token, EVERY_SIDE),
     "rate": Measure(rate, EVERY_SIDE),
-    "key": Measure(keyed, ("ours",)),
+    "key": Measure(keyed, ("ours", "baseline")),
     "burst": Measure(burst, EVERY_SIDE),
     "one": Measure(one_stream, ("ours", "baseline", "peer", "floor")),
     "many": Measure(many_streams, ("ours", "baseline", "floor")),

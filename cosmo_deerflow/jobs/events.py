@@ -45,7 +45,7 @@ class Publisher:
     async def flush(self) -> None:
         with suppress(BridgeError):
             while events := await self._backlog.events():
-                old = [event for event in events if event[0] < self._backlog.database.now() - KEPT_S]
+                old = [event for event in events if event[0] < self._backlog.now() - KEPT_S]
                 for time, job_id, state, tokens in [] if old else events:
                     event = JobEvent(job_id, state, iso_time(time), tokens)
                     message_id = f"{job_id} {state} {event.time}"

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from dataclasses import dataclass
 
 from cosmo_deerflow.errors import WAY_BROKE, BridgeError, StopFailed, StoreFailed, TimedOut, Unreachable
 from cosmo_deerflow.gateway.launch import LOOK_EVERY_S, cancel_run
@@ -40,28 +41,26 @@ def _overdue() -> TimedOut:
     return TimedOut("The job is past its deadline, yet no host has been able to end it")
 
 
+@dataclass
 class Follower:
     """Only watches: to leave it does not cancel the job. With `is_patient` it waits for a Gateway that is down."""
 
-    def __init__(
-        self, accounts: Accounts, store: JobStore, changes: Changes, importer: Importer, is_patient: bool
-    ) -> None:
-        self._accounts = accounts
-        self._store = store
-        self._changes = changes
-        self._importer = importer
-        self._is_patient = is_patient
+    accounts: Accounts
+    store: JobStore
+    changes: Changes
+    importer: Importer
+    is_patient: bool
 
     async def standing(self, job: Job) -> Job:
         """The job itself, or the one in which it goes on since that one's prompt answered its question."""
-        while job.answered and (successor := await self._importer.job(job.conversation, str(job.successor))):
+        while job.answered and (successor := await self.importer.job(job.conversation, str(job.successor))):
             job = successor
         return job
 
     async def accepted(self, job: Job) -> Job:
         """The job once it can no longer be undone. Raises Refused if it is."""
         while job.tentative:
-            job = await self._changes.next(job)
+            job = await self.changes.next(job)
         return job
 
     async def follow(self, job: Job, reader: TurnReader, *, is_told: bool = False) -> Job:
@@ -84,26 +83,26 @@ class Follower:
                 await reader.emit([started(job)])
                 if job.state == "running" and not (job.run.detached or job.followed or job.key):
                     with suppress(Refused):
-                        await self._store.update(job, Follow())
+                        await self.store.update(job, Follow())
             if job.run_id not in (None, has_read) and (job.state == "running" or (reader.job and job.run.lost)):
                 has_read = job.run_id
                 await self._read(job, reader)
             elif job.is_under_way or (job.state == "input_required" and job.successor):
                 try:
                     async with asyncio.timeout(self._patience_s(job) if job.state == "running" else None):
-                        job = await self._changes.next(job)
+                        job = await self.changes.next(job)
                 except TimeoutError:
                     raise _overdue() from None
             else:
                 return job
 
     def _patience_s(self, job: Job) -> float:
-        return max(job.run.deadline - self._store.database.now(), 0) + 2 * LATE_READING_S
+        return max(job.run.deadline - self.store.now(), 0) + 2 * LATE_READING_S
 
     async def _read(self, job: Job, reader: TurnReader) -> None:
         """How the run ended is for its owner to say."""
-        gateway, is_said = self._accounts.client(job.conversation.user), False
-        loop, left_s = asyncio.get_running_loop(), job.run.deadline - self._store.database.now()
+        gateway, is_said = self.accounts.client(job.conversation.user), False
+        loop, left_s = asyncio.get_running_loop(), job.run.deadline - self.store.now()
         give_up_at, has_moved = loop.time() + left_s, False
 
         def on_change(later: Job | None) -> None:
@@ -116,7 +115,7 @@ class Follower:
 
         try:
             async with asyncio.timeout(self._patience_s(job)) as timer:
-                self._changes.listen(job, on_change)
+                self.changes.listen(job, on_change)
                 while not has_moved:
                     try:
                         await reader.read(job)
@@ -125,7 +124,7 @@ class Follower:
                         if has_moved or not isinstance(error, WAY_BROKE):
                             return
                         is_down = isinstance(error, Unreachable) and not gateway.http.reachable
-                        if not (is_down and self._is_patient and loop.time() < give_up_at):
+                        if not (is_down and self.is_patient and loop.time() < give_up_at):
                             raise
                     if not is_said:
                         is_said = True
@@ -137,7 +136,7 @@ class Follower:
             if not has_moved:
                 raise _overdue() from None
         finally:
-            self._changes.forget(job.id, on_change)
+            self.changes.forget(job.id, on_change)
 
     async def _tell_owner(self, job: Job) -> None:
         """Of a run's end, if its owner seems not to have seen it. One with a caller may only be sending slowly."""
@@ -145,16 +144,16 @@ class Follower:
             try:
                 async with asyncio.timeout(SETTLE_S / 2):
                     while job.state == "running" and job.run_id == run_id:
-                        job = await self._changes.next(job)
+                        job = await self.changes.next(job)
             except TimeoutError:
                 with suppress(Refused):
-                    await self._store.update(job, Follow(ended=run_id))
+                    await self.store.update(job, Follow(ended=run_id))
 
     async def stop(self, job: Job) -> tuple[Job, bool]:
         """The job, and whether it is stopped. Its run is cancelled from here too, since its owner may be dead."""
-        gateway, loop = self._accounts.client(job.conversation.user), asyncio.get_running_loop()
+        gateway, loop = self.accounts.client(job.conversation.user), asyncio.get_running_loop()
         try:
-            job = await self._store.update(job, Stop()) or job
+            job = await self.store.update(job, Stop()) or job
         except Refused as refused:
             if not refused.job:
                 raise ids.unknown_handle() from None
@@ -174,5 +173,5 @@ class Follower:
                     is_certain |= info is None or info.status == "interrupted"
             with suppress(TimeoutError, Refused):
                 async with asyncio.timeout(LOOK_EVERY_S):
-                    job = await self._changes.next(job)
+                    job = await self.changes.next(job)
         return job, job.state == "cancelled" or (job.state == "running" and is_certain)

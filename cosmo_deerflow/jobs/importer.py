@@ -87,41 +87,38 @@ class _Found:
         return bool(self.runs) and not self.runs[0].run.tag
 
 
+@dataclass
 class Importer:
     """Gives what the store has, and else imports it. `senders` are the callers that the host knows of."""
 
-    def __init__(
-        self,
-        settings: RunSettings,
-        threads: Threads,
-        store: JobStore,
-        texts: TextStore,
-        conversations: ConversationStore,
-        recorder: Recorder,
-        chores: Chores,
-        senders: Collection[str],
-    ) -> None:
-        self._settings, self._threads, self._accounts, self._scope = settings, threads, threads.accounts, threads.scope
-        self._store, self._texts, self._conversations = store, texts, conversations
-        self._recorder, self._chores, self._senders = recorder, chores, senders
-        self._private = Threads(threads.accounts, threads.scope)
+    settings: RunSettings
+    threads: Threads
+    store: JobStore
+    texts: TextStore
+    conversations: ConversationStore
+    recorder: Recorder
+    chores: Chores
+    senders: Collection[str]
+
+    def __post_init__(self) -> None:
+        self._accounts, self._scope = self.threads.accounts, self.threads.scope
         self._locks = NamedLocks()
 
     async def conversation(self, caller: Caller, locator: str, *, search: bool = True) -> Conversation | None:
-        known = await self._conversations.find(list(self._threads.places(caller, locator)))
-        if not known and search and (thread := await self._threads.find(caller, locator)):
+        known = await self.conversations.find(list(self.threads.places(caller, locator)))
+        if not known and search and (thread := await self.threads.find(caller, locator)):
             return await self.thread(thread, caller)
         return known
 
     async def thread(self, thread: Thread, caller: Caller = Caller()) -> Conversation:
-        if await self._conversations.find([thread.conversation.thread_id]) != thread.conversation:
+        if await self.conversations.find([thread.conversation.thread_id]) != thread.conversation:
             await self._import(thread, caller=caller)
         return thread.conversation
 
     async def job(self, where: Conversation, target: str) -> Job | None:
         """The conversation's job that has that id, or a run of that id."""
-        job = await (self._store.get(target) if ids.is_job_id(target) else self._store.by_run(target))
-        if not job and (thread := await self._threads.read(where.user, where.thread_id)):
+        job = await (self.store.get(target) if ids.is_job_id(target) else self.store.by_run(target))
+        if not job and (thread := await self.threads.read(where.user, where.thread_id)):
             info = (
                 None if ids.is_job_id(target) else await self._accounts.client(where.user).run(where.thread_id, target)
             )
@@ -130,11 +127,11 @@ class Importer:
             )
             job_id = named[0].run.job if named else target
             await self._import(thread, [job_id], named)
-            job = await self._store.get(job_id)
+            job = await self.store.get(job_id)
         return job if job and job.conversation.thread_id == where.thread_id else None
 
     async def key(self, caller: Caller, key: str) -> Job | None:
-        thread = await self._private.find(caller, ids.locator_of(self._private.key_name(key)))
+        thread = await self.threads.private.find(caller, ids.locator_of(self.threads.private.key_name(key)))
         return await self.key_thread(caller, thread) if thread else None
 
     async def key_thread(self, caller: Caller, thread: Thread) -> Job | None:
@@ -155,14 +152,14 @@ class Importer:
     async def sync(self, where: Conversation) -> list[ListedRun]:
         """The thread's runs, once the store knows of all that they mean."""
         listed = await list_runs(self._accounts.client(where.user), where)
-        if listed and (latest := await self._store.latest(where.thread_id)):
+        if listed and (latest := await self.store.latest(where.thread_id)):
             top = listed[0].run
-            if top.job == latest.id and top.number < latest.run.number + bool(latest.run_id or not latest.key):
+            if top.job == latest.id and not (latest.awaits(top) and (latest.run_id or latest.key)):
                 return listed
             ours = {one.run.job for one in listed if one.run.tag}
-            if latest.state not in ("input_required", "failed") and len(await self._store.versions(ours)) == len(ours):
+            if latest.state not in ("input_required", "failed") and len(await self.store.versions(ours)) == len(ours):
                 return listed
-        if listed and (thread := await self._threads.read(where.user, where.thread_id)):
+        if listed and (thread := await self.threads.read(where.user, where.thread_id)):
             await self._import(thread)
         return listed
 
@@ -208,7 +205,7 @@ class Importer:
 
     def _users(self, callers: Collection[Caller] = ()) -> list[str | None]:
         """A search sees one user. The token's users for unsigned callers can only be named."""
-        callers = callers or [Caller(), *map(Caller, self._senders)]
+        callers = callers or [Caller(), *map(Caller, self.senders)]
         own = [user for caller in callers for user in self._accounts.own_users(self._scope, caller)]
         return [*own, *([None] if self._accounts.uses_login else [])]
 
@@ -225,7 +222,7 @@ class Importer:
                 {records.SCOPE: self._scope} | wanted, status, limit=limit
             ):
                 with suppress(GatewayError):
-                    if thread := self._threads.known(user, listed):
+                    if thread := self.threads.known(user, listed):
                         yield thread
 
     async def _pointed_at(
@@ -234,7 +231,7 @@ class Importer:
         for listed in await holder.search(wanted):
             with suppress(GatewayError):
                 if pointer := records.read(released.Pointer, listed.metadata, key):
-                    yield await self._threads.read(pointer.user, pointer.thread_id), listed.thread_id
+                    yield await self.threads.read(pointer.user, pointer.thread_id), listed.thread_id
 
     async def _open_threads(self) -> AsyncIterator[Thread]:
         users, ways = self._users(), []
@@ -247,7 +244,7 @@ class Importer:
         if self._accounts.uses_token:
             wanted: Metadata = {records.SCOPE: self._scope, released.OPEN: True}
             ways.append(self._pointed_at(self._accounts.service, wanted, released.POINTER))
-        if name := self._settings.job_queue:
+        if name := self.settings.job_queue:
             kind: Metadata = {released.KIND: released.queue_kind(self._scope, name)}
             ways += (self._pointed_at(holder, kind, records.MAIN) for holder in self._holders())
         for way in ways:
@@ -277,19 +274,21 @@ class Importer:
         for thread in await service.search({released.KIND: "erase"}) if self._accounts.uses_token else []:
             with suppress(GatewayError):
                 if (note := records.read(released.EraseNote, thread.metadata)) and note.due:
-                    await self._chores.erase_again(note.user, note.asked, note.due)
+                    await self.chores.erase_again(note.user, note.asked, note.due)
                 await service.delete_thread(thread.thread_id)
 
     async def _import(
         self, thread: Thread, wanted: Collection[str] = (), named: Collection[ListedRun] = (), caller: Caller = Caller()
     ) -> None:
         """Jobs whose runs DeerFlow no longer lists are imported only if they are `wanted`, perhaps by a `named` run."""
-        where, store = thread.conversation, self._store
+        where, store = thread.conversation, self.store
         async with self._locks[where.thread_id]:
             listed = await list_runs(self._accounts.client(where.user), where)
-            await self._conversations.add(where, thread.updated)
-            await self._conversations.seen(where, str(thread.metadata.get(released.SEEN) or "").split())
-            recent = _grouped(listed, released.jobs(thread.metadata))
+            await self.conversations.add(where, thread.updated)
+            await self.conversations.seen(where, str(thread.metadata.get(released.SEEN) or "").split())
+            recent = _grouped(
+                [released.with_notes(one, thread.metadata) for one in listed], released.jobs(thread.metadata)
+            )
             stored = await store.versions([found.id for found in recent])
             newest = max((at for at, found in enumerate(recent) if found.id in stored), default=-1)
             for at, found in enumerate(recent):
@@ -307,7 +306,7 @@ class Importer:
                     await self._insert(thread, old, caller)
             for ask_id, ask in released.asks(thread.metadata):
                 if job := await store.by_run(ask.run_id):
-                    await self._texts.add_ask(ask_id, Ask(job.id, ask.run_id, ask.finalize, ask.stream), again=False)
+                    await self.texts.add_ask(ask_id, Ask(job.id, ask.run_id, ask.finalize, ask.stream), again=False)
             if thread.metadata.get(records.RETIRED) and (latest := await store.latest(where.thread_id)):
                 with suppress(Refused):
                     await store.update(latest, Stop(MOVED_ON, only="input_required"))
@@ -324,13 +323,13 @@ class Importer:
         numbered = [
             ListedRun(one.info, replace(one.run, number=one.run.number or at)) for at, one in enumerate(runs, 1)
         ]
-        return _Found(job_id, numbered, record) if runs else None
+        return _Found(job_id, [released.with_notes(one, thread.metadata) for one in numbered], record) if runs else None
 
     async def _append(self, thread: Thread, found: _Found, after: str | None, caller: Caller, is_last: bool) -> None:
         """Stores it as the conversation's latest job. A stale row before it must first be adopted and ended."""
         give_up_at, built = time.monotonic() + 3 * jobs.LEASE_S, None
-        while not await self._store.get(found.id):
-            latest = await self._store.latest(thread.conversation.thread_id)
+        while not await self.store.get(found.id):
+            latest = await self.store.latest(thread.conversation.thread_id)
             if found.is_foreign and not (latest and latest.id == after and latest.state == "input_required"):
                 return
             if not (latest and latest.is_under_way):
@@ -340,7 +339,7 @@ class Importer:
                 answers = (found.runs[0].run if found.runs else job.run).step == "answer"
                 with suppress(Conflict):
                     job = replace(job, position=position, predecessor=latest.id if latest else None, answers=answers)
-                    return await self._store.add(job, latest, texts)
+                    return await self.store.add(job, latest, texts)
             if time.monotonic() > give_up_at:
                 raise busy()
             await asyncio.sleep(0.1)
@@ -352,34 +351,34 @@ class Importer:
         if job.state == "input_required":
             job = replace(job, state="completed", answered=True) if successor else _ended(job, MOVED_ON)
         with suppress(Conflict):
-            await self._store.add(
+            await self.store.add(
                 replace(job, position=-int(found.created * 1e6), successor=successor or job.id), None, texts
             )
 
     async def _catch_up(self, thread: Thread, found: _Found, *, is_last: bool) -> None:
         """Takes a row that asks or has failed on to a later run, which an old copy of the store does not know of."""
-        job, last, owner = await self._store.get(found.id), found.last, secrets.token_hex(8)
+        job, last, owner = await self.store.get(found.id), found.last, secrets.token_hex(8)
         if not (job and last and job.state in ("input_required", "failed")):
             return
-        if last.run.number >= job.run.number + bool(job.run_id or not job.key):
+        if job.awaits(last.run) and (job.run_id or job.key):  # an unkeyed prompt that was given up stays so
             fresh, texts = await self._build(thread, found, job.caller, is_last)
             end = End(Progress(fresh.usage, fresh.total_usage), fresh.error, fresh.state == "input_required")
             with suppress(Refused):
                 for change in Reopen(job.run, fresh.run, "running"), Start(last.id, fresh.run):
-                    job = await self._store.update(job, change, owner) or job
-                await self._store.update(job, Release() if fresh.is_under_way else end, owner, texts)
+                    job = await self.store.update(job, change, owner) or job
+                await self.store.update(job, Release() if fresh.is_under_way else end, owner, texts)
 
     def _owner(self, thread: Thread, caller: Caller) -> Caller:
         """Whose the runs are that do not say so, as 0.1.0's do not."""
         where = thread.conversation
-        for sender in filter(None, [caller.sender, *self._senders]):
+        for sender in filter(None, [caller.sender, *self.senders]):
             if where.thread_id == ids.thread_of(self._scope, sender, where.locator, where.user):
                 return Caller(sender)
         return Caller(anonymous=self._scope.startswith("agents."))
 
     async def _build(self, thread: Thread, found: _Found, owner: Caller, is_last: bool) -> tuple[Job, Texts]:
         """Only a conversation's last job can be left under way, for a host to adopt."""
-        record, last, now = found.record, found.last, self._store.database.now()
+        record, last, now = found.record, found.last, self.store.now()
         run = last.run if last else Run(tag_of(found.id, 1), 0, RunOptions("flash", None, "lead_agent"), found.id, 1)
         if record:
             run = replace(run, sender=record.sender, anonymous=record.anonymous)
@@ -390,7 +389,7 @@ class Importer:
         if found.is_foreign:
             run = replace(run, deadline=now + FOREIGN_RUN_S, detached=True)
         key, schema = await self._key(thread, found, run), await self._schema(thread, found) if run.typed else None
-        run = replace(run, key=ids.locator_of(self._private.key_name(key.text)) if key else None)
+        run = replace(run, key=key.thread.locator if key else None)
         updated = (
             record.updated
             if record and (not last or last.id == record.counted)
@@ -410,11 +409,11 @@ class Importer:
         is_stopped = thread.metadata.get(released.STOPPED) == last.id
         if last.info.active:
             return replace(job, stop="if_running" if is_stopped else None), Texts(Prompt(schema=schema))
-        reader = TurnReader(self._accounts, self._settings)
+        reader = TurnReader(self._accounts, self.settings)
         verdict = await reader.judge(job, schema, None, is_over=True)
         if verdict.remedy and is_last and now < run.deadline and not (noted or is_stopped):
             return job, Texts(Prompt(schema=schema))
-        output = await self._recorder.record(job, reader, verdict, last.info)
+        output = await self.recorder.record(job, reader, verdict, last.info)
         progress, error = reader.progress(job, last.info), Failure.of(verdict.error) if verdict.error else None
         error = noted or (error and replace(error, is_stop=error.code == RunCancelled.code))
         job = replace(job, usage=progress.usage, total_usage=progress.total_usage)
@@ -427,13 +426,13 @@ class Importer:
             if one.run.number < job.run.number or found.is_waiting:
                 output = None
                 if not after or after.run.step == "answer":
-                    then, reader = replace(job, run=one.run, run_id=one.id), TurnReader(self._accounts, self._settings)
-                    output = await self._recorder.record(
+                    then, reader = replace(job, run=one.run, run_id=one.id), TurnReader(self._accounts, self.settings)
+                    output = await self.recorder.record(
                         then, reader, await reader.judge(then, None, None, is_over=True), one.info
                     )
                 earlier.append((one.run.number, one.id, output))
         if earlier:
-            await self._texts.add_runs(job.id, earlier)
+            await self.texts.add_runs(job.id, earlier)
 
     async def _waiting(self, job: Job, found: _Found, schema: str | None) -> tuple[Job, Texts]:
         for holder in self._holders():
@@ -448,13 +447,13 @@ class Importer:
     async def _key(self, thread: Thread, found: _Found, run: Run) -> Key | None:
         """None unless the key's thread names this job."""
         text = found.record and found.record.key
-        if not (locator := ids.locator_of(self._private.key_name(text)) if text else run.key):
+        if not (locator := ids.locator_of(self.threads.private.key_name(text)) if text else run.key):
             return None
         is_own = locator == thread.conversation.locator
-        own = thread if is_own else await self._private.find(Caller(run.sender, run.anonymous), locator)
+        own = thread if is_own else await self.threads.private.find(Caller(run.sender, run.anonymous), locator)
         if not (own and (record := records.read(KeyRecord, own.metadata, records.KEY)) and record.job == found.id):
             return None
-        return Key(str(text or record.key), record.fingerprints, own.conversation.user, own.conversation.thread_id)
+        return Key(str(text or record.key), record.fingerprints, own.conversation)
 
     async def _schema(self, thread: Thread, found: _Found) -> str | None:
         """Each prompt of a job with a schema carries it. 0.2.0 kept it in the thread's metadata."""

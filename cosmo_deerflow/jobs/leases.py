@@ -44,7 +44,7 @@ class Lease:
         return self.held
 
     def now(self) -> float:
-        return self._store.database.now()
+        return self._store.now()
 
     async def __aenter__(self) -> Self:
         self._leases.add(self)

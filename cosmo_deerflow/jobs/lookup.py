@@ -27,17 +27,17 @@ class Asked:
     ask: Ask | None
 
 
+@dataclass
 class Lookup:
     """Finds only what is the caller's."""
 
-    def __init__(self, store: JobStore, texts: TextStore, importer: Importer) -> None:
-        self._store = store
-        self._texts = texts
-        self._importer = importer
+    store: JobStore
+    texts: TextStore
+    importer: Importer
 
     async def stored(self, caller: Caller, key: str) -> Job | None:
         """The key's job, if the store has it."""
-        job, is_erased = await self._store.by_key(caller, key)
+        job, is_erased = await self.store.by_key(caller, key)
         if is_erased:
             raise NotFound("That key's job was erased by delete_threads_after_days: to run it again, use a new key")
         return job
@@ -45,18 +45,18 @@ class Lookup:
     async def job(self, caller: Caller, ref: JobRef) -> Job:
         if ref.key is not None:
             is_usable = ids.is_uuid(ref.key) or not caller.anonymous
-            if is_usable and (job := await self.stored(caller, ref.key) or await self._importer.key(caller, ref.key)):
+            if is_usable and (job := await self.stored(caller, ref.key) or await self.importer.key(caller, ref.key)):
                 return job
             raise NotFound("No such job: no run has that handle or key here, or its thread was deleted")
         handle = Handle.read(ref.handle)
-        conversation = await self._importer.conversation(caller, handle.locator)
-        if not (conversation and (job := await self._importer.job(conversation, handle.target))):
+        conversation = await self.importer.conversation(caller, handle.locator)
+        if not (conversation and (job := await self.importer.job(conversation, handle.target))):
             raise ids.unknown_handle()
         return job
 
     async def by_id(self, caller: Caller, job_id: str, *, is_operator: bool) -> Job:
         """An id is no secret, so it takes a name to use one."""
-        job = None if caller.anonymous else await self._store.get(job_id)
+        job = None if caller.anonymous else await self.store.get(job_id)
         if not (job and (is_operator or job.caller.label == caller.label)):
             raise ids.unknown_handle()
         return job
@@ -65,26 +65,26 @@ class Lookup:
         """A question may have been answered in DeerFlow's UI, and a job may have gone on since a store was copied."""
         if not job.successor and (job.state == "input_required" or (job.key and job.may_retry(1 << 62))):
             try:
-                await self._importer.sync(job.conversation)
+                await self.importer.sync(job.conversation)
             except Unreachable:
                 return job
-            return await self._store.get(job.id) or job
+            return await self.store.get(job.id) or job
         return job
 
     async def question(self, context: RequestContext, reply: Reply) -> Asked:
         ask_id = self._ask_id(context, link, link.answers, reply.question) if (link := context.link) else None
-        asks = await self._texts.asks(ask_id) if ask_id else []
+        asks = await self.texts.asks(ask_id) if ask_id else []
         if reply.handle is not None:
             job = await self.job(context.caller, JobRef(reply.handle))
             ask = next((ask for ask in asks if ask.job == job.id), None)
-            if not (ask or any(output.question for _, output in await self._texts.outputs(job))):
+            if not (ask or any(output.question for _, output in await self.texts.outputs(job))):
                 raise NotFound("That run asked no question")
             target = Handle.read(reply.handle).target  # a job's own handle stands for its latest question
             return Asked(job, ask.run_id if ask else reply.run_id or (job.run_id if target == job.id else target), ask)
         if ask_id and not asks:
-            await self._importer.ask(context.caller, ask_id)
-            asks = await self._texts.asks(ask_id)
-        found = [Asked(asker, ask.run_id, ask) for ask in asks if (asker := await self._store.get(ask.job))]
+            await self.importer.ask(context.caller, ask_id)
+            asks = await self.texts.asks(ask_id)
+        found = [Asked(asker, ask.run_id, ask) for ask in asks if (asker := await self.store.get(ask.job))]
         if len(found := [asked for asked in found if asked.job.state == "input_required"] or found[:1]) > 1:
             raise BadInput("Several runs on this trace asked that: answer with extra=signal.payload['context']")
         if not found:
@@ -95,11 +95,11 @@ class Lookup:
         """Stores the way to the question from an answer that passes nothing of it back."""
         if (link := context.link) and output.question:
             ask_id = self._ask_id(context, link, link.asks, output.question.question)
-            await self._texts.add_ask(ask_id, Ask(job.id, str(job.run_id), link.finalize, stream), again=again)
+            await self.texts.add_ask(ask_id, Ask(job.id, str(job.run_id), link.finalize, stream), again=again)
 
     def _ask_id(self, context: RequestContext, link: QuestionLink, signal_id: str | None, text: str) -> str:
         reference = (signal_id or "") if link.asks else text
-        return ids.digest("ask", self._store.scope, context.caller.sender, context.trace_id, reference, chars=24)
+        return ids.digest("ask", self.store.scope, context.caller.sender, context.trace_id, reference, chars=24)
 
 
 def check_same(job: Job, fingerprints: tuple[str, ...]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cosmo_deerflow.errors import NotFound, quoted
 from cosmo_deerflow.gateway.client import FileForbidden, Gateway
@@ -28,23 +28,23 @@ def changed(name: str) -> NotFound:
     return NotFound(f"The file {quoted(name)} was changed in DeerFlow after the job presented it")
 
 
+@dataclass
 class Recorder:
     """A job is recorded before it ends, so no later job of its conversation can write over its files first."""
 
-    def __init__(self, accounts: Accounts, texts: TextStore, conversations: ConversationStore) -> None:
-        self._accounts = accounts
-        self._texts = texts
-        self._conversations = conversations
+    accounts: Accounts
+    texts: TextStore
+    conversations: ConversationStore
 
     async def record(self, job: Job, reader: TurnReader, verdict: Verdict, ended: RunInfo | None = None) -> Output:
         """`ended` is for a run that is read some time after its end, when its files may have changed."""
         if not (outcome := verdict.outcome or await reader.salvage(job)):
             return Output()
         where, data = job.conversation, verdict.data
-        gateway, paths = self._accounts.client(where.user), list(dict.fromkeys(job.run.files + outcome.files))
+        gateway, paths = self.accounts.client(where.user), list(dict.fromkeys(job.run.files + outcome.files))
         presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else []
         documents = [
-            await self._texts.read_copy(file, 0, MAX_CITING_BYTES)
+            await self.texts.read_copy(file, 0, MAX_CITING_BYTES)
             for file in presented
             if file.copy and file.name.lower().endswith((".md", ".markdown"))
         ]
@@ -52,18 +52,18 @@ class Recorder:
         seen = await self.note_seen(job, reader, wanted=bool(cited))
         checked = await sources.checked(gateway, where.thread_id, cited, seen)
         question, stored_data = None if verdict.error else outcome.question, json.dumps(data.value) if data else None
-        title, tools = outcome.title or await self._conversations.title(where), tuple(reader.tools.values())
+        title, tools = outcome.title or await self.conversations.title(where), tuple(reader.tools.values())
         return Output(outcome.answer, question, stored_data, title, checked, tuple(presented), tools)
 
     async def note_seen(self, job: Job, reader: TurnReader, *, wanted: bool = False) -> set[str]:
         """Stores the URLs that only the stream has shown, and gives the marks of the whole conversation's."""
         fresh = {sources.mark(url) for url in reader.follower.seen} if reader.follower else set()
-        return await self._conversations.seen(job.conversation, fresh) if fresh or wanted else set()
+        return await self.conversations.seen(job.conversation, fresh) if fresh or wanted else set()
 
     async def _copy_all(
         self, gateway: Gateway, job: Job, paths: dict[str, str], ended: RunInfo | None
     ) -> list[PresentedFile]:
-        earlier = [file for _, output in await self._texts.outputs(job) for file in output.files]
+        earlier = [file for _, output in await self.texts.outputs(job) for file in output.files]
         room, presented = MAX_COPIED_BYTES - sum(file.size for file in earlier if file.copy), []
         since = await history.written_since(gateway, job.conversation.thread_id, ended.run_id, job.run) if ended else ()
         for name, path in paths.items():
@@ -90,6 +90,6 @@ class Recorder:
             if file.size > room:
                 return file
             for start in range(0, len(piece.data), CHUNK_BYTES):
-                await self._texts.add_chunk(job.id, copy, offset + start, piece.data[start : start + CHUNK_BYTES])
+                await self.texts.add_chunk(job.id, copy, offset + start, piece.data[start : start + CHUNK_BYTES])
             offset += length
         return replace(file, copy=copy)

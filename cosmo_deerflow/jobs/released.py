@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import msgspec
@@ -15,6 +15,7 @@ from cosmo_deerflow.model.jobs import Failure, Step
 from cosmo_deerflow.model.requests import ChatMessage, RunOptions
 from cosmo_deerflow.model.results import JobState
 from cosmo_deerflow.threads import records
+from cosmo_deerflow.threads.runs import ListedRun
 from cosmo_deerflow.usage import Usage
 
 OPEN = "cosmo_deerflow_open"  # a host owes the conversation work
@@ -80,6 +81,21 @@ class EraseNote:
 
 
 @dataclass(frozen=True, slots=True)
+class EndRecord:
+    """The thread as a run left it. Later runs may summarize its messages away."""
+
+    checkpoint_id: str
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class FilesRecord:
+    """What a run presented, in a thread that had files before it."""
+
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class AskRecord:
     """One CLARIFICATION, and how its asker wanted the reply."""
 
@@ -109,6 +125,15 @@ def asks(metadata: Mapping[str, object]) -> Iterator[tuple[str, AskRecord]]:
             yield key.removeprefix(_ASK), record
     if again := records.read(_Reasks, metadata, "cosmo_deerflow_reasks"):
         yield from again.asks.items()
+
+
+def with_notes(listed: ListedRun, metadata: Mapping[str, object]) -> ListedRun:
+    """The run with what was noted of it in its thread's metadata."""
+    end = records.read(EndRecord, metadata, f"cosmo_deerflow_end_{listed.id}")
+    shown = records.read(FilesRecord, metadata, f"cosmo_deerflow_files_{listed.id}")
+    files = (*listed.run.files, *(shown.files if shown else ()), *(end.files if end else ()))
+    run = replace(listed.run, files=tuple(dict.fromkeys(files)), end_checkpoint=end.checkpoint_id if end else None)
+    return ListedRun(listed.info, run)
 
 
 def ask_flag(ask_id: str) -> str:

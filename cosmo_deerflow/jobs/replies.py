@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import dataclass
 
 from cosmo_deerflow.errors import (
     WAY_BROKE,
@@ -31,12 +32,12 @@ MAX_PIECE_BYTES = 1 << 20
 MAX_QUOTED_KEY_CHARS = 64
 
 
+@dataclass
 class Replies:
     """It asks DeerFlow only for a file that was too large to copy."""
 
-    def __init__(self, accounts: Accounts, texts: TextStore) -> None:
-        self._accounts = accounts
-        self._texts = texts
+    accounts: Accounts
+    texts: TextStore
 
     async def answer(self, job: Job, output: Output, context: RequestContext) -> Answer:
         problems = [(file.name, file.problem.error()) for file in output.files if file.problem]
@@ -56,7 +57,7 @@ class Replies:
         for file in (file for file in output.files if not file.problem):
             data = None
             if file.copy and file.size <= min(room, context.file_bytes):
-                data, room = await self._texts.read_copy(file, 0, file.size), room - file.size
+                data, room = await self.texts.read_copy(file, 0, file.size), room - file.size
             files.append(File(file.name, file.size, data))
         return tuple(files)
 
@@ -65,7 +66,7 @@ class Replies:
     ) -> TextPiece | FilePiece:
         """A file is looked for in the turn of `run_id`, which its handle names, and then from the latest turn back."""
         name, offset = request.filename, request.offset
-        turns = await self._texts.outputs(job, limit=1 << 30 if name else 1)
+        turns = await self.texts.outputs(job, limit=1 << 30 if name else 1)
         own = [output for turn, output in turns if turn == run_id and any(file.name == name for file in output.files)]
         if job.is_under_way and not own:
             raise Busy("The run is still going: its files come with its result")
@@ -86,9 +87,9 @@ class Replies:
             raise file.problem.error()
         _check_offset(offset, file.size)
         if file.copy:
-            return await self._texts.read_copy(file, offset, length)
+            return await self.texts.read_copy(file, offset, length)
         where = job.conversation
-        if not (piece := await self._accounts.client(where.user).download(where.thread_id, file.path, offset, length)):
+        if not (piece := await self.accounts.client(where.user).download(where.thread_id, file.path, offset, length)):
             raise gone(file.name)
         if (piece.size, piece.etag) != (file.size, file.etag) or (job.successor and not file.etag):
             raise changed(file.name)
@@ -124,7 +125,7 @@ class Replies:
     def row(self, job: Job, title: str | None, caller: Caller) -> JobInfo:
         """A job in the list of `caller`, who may be an operator."""
         sender = job.run.sender
-        who = sender if sender and not self._accounts.named(sender) else self._accounts.name(job.caller)
+        who = sender if sender and not self.accounts.named(sender) else self.accounts.name(job.caller)
         facts = job.id, job.state, iso_time(job.created), iso_time(job.updated), job.total_usage.total_tokens, who
         if job.caller.label != caller.label:
             return JobInfo(*facts)

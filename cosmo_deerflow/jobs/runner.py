@@ -10,7 +10,7 @@ Any step can be left at any moment: the row says enough for another host to go o
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from cosmo_deerflow.concurrency import InFlight, Shutdown, Ticket, timed_out
@@ -26,7 +26,7 @@ from cosmo_deerflow.errors import (
     TimedOut,
     TooLarge,
 )
-from cosmo_deerflow.gateway import launch, request
+from cosmo_deerflow.gateway import launch
 from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.launch import Launch, cancel_run
 from cosmo_deerflow.gateway.wire import RunInfo
@@ -38,7 +38,6 @@ from cosmo_deerflow.jobs.recorder import Recorder
 from cosmo_deerflow.jobs.reports import Reports
 from cosmo_deerflow.model.events import Event, ToolCall, ToolResult, UsageUpdate
 from cosmo_deerflow.model.jobs import (
-    MOVED_ON,
     STOPPED,
     Continue,
     End,
@@ -54,36 +53,34 @@ from cosmo_deerflow.model.stored import Output, Prompt
 from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.jobs import Texts
 from cosmo_deerflow.store.texts import TextStore
-from cosmo_deerflow.threads import history, records, runs
+from cosmo_deerflow.threads import runs
 from cosmo_deerflow.threads.accounts import Accounts
 from cosmo_deerflow.threads.runs import ListedRun
+from cosmo_deerflow.threads.starting import start_request
 from cosmo_deerflow.usage import Usage
 
 # Time to read a run that ended before its deadline, though no host did.
 LATE_READING_S = 120
 
 
+@dataclass
 class Runner:
     """Drives the job of one lease until it asks or ends. `output` is then what it left."""
 
-    def __init__(
-        self,
-        settings: RunSettings,
-        accounts: Accounts,
-        texts: TextStore,
-        recorder: Recorder,
-        quotas: Quotas,
-        chores: Chores,
-        reports: Reports,
-        in_flight: InFlight,
-        lease: Lease,
-        reader: TurnReader,
-        trace_id: str = "",
-    ) -> None:
+    settings: RunSettings
+    accounts: Accounts
+    texts: TextStore
+    recorder: Recorder
+    quotas: Quotas
+    chores: Chores
+    reports: Reports
+    in_flight: InFlight
+    lease: Lease
+    reader: TurnReader
+    trace_id: str = ""
+
+    def __post_init__(self) -> None:
         self.output: Output | None = None
-        self._settings, self._accounts, self._texts, self._recorder = settings, accounts, texts, recorder
-        self._quotas, self._chores, self._reports, self._in_flight = quotas, chores, reports, in_flight
-        self._lease, self.reader, self._trace_id = lease, reader, trace_id
         self._prompt: Prompt | None = None
         self._stream: Stream | None = None
         self._found: RunInfo | None = None  # the run as DeerFlow listed it, if this host did not start it
@@ -95,11 +92,11 @@ class Runner:
 
     @property
     def job(self) -> Job:
-        return self._lease.job
+        return self.lease.job
 
     @property
     def _gateway(self) -> Gateway:
-        return self._accounts.client(self.job.conversation.user)
+        return self.accounts.client(self.job.conversation.user)
 
     def leave(self) -> None:
         """Nobody waits for the job here any more, so a shutdown hands it over at once."""
@@ -118,10 +115,10 @@ class Runner:
         Raises LeaseLost, or the error for which the lease is to undo the job or leave it to another host.
         """
         self._prompt, self.reader.watch = prompt, self._watch
-        self._lease.may_have_run = listed is None and self.job.sent is not None
+        self.lease.may_have_run = listed is None and self.job.sent is not None
         try:
             # A shutdown lets a start finish, so that its caller learns the handle.
-            async with self._in_flight.limited(None, Shutdown.FAREWELL_OVER) as self._ticket:
+            async with self.in_flight.limited(None, Shutdown.FAREWELL_OVER) as self._ticket:
                 while self.job.state == "running":
                     try:
                         if self._reading is None:
@@ -140,8 +137,8 @@ class Runner:
             if self.job.run_id:
                 self._report(self.job, None, "handed_over" if isinstance(error, ShuttingDown) else error.code.lower())
                 with suppress(StoreFailed):
-                    await self._recorder.note_seen(self.job, self.reader)
-                    await self._lease.note(self.reader.progress(self.job, self._found))
+                    await self.recorder.note_seen(self.job, self.reader)
+                    await self.lease.note(self.reader.progress(self.job, self._found))
             raise
         finally:
             self._ticket, self.reader.watch = None, _nothing
@@ -150,11 +147,11 @@ class Runner:
 
     async def _start(self, listed: list[ListedRun] | None) -> None:
         """A stop does not cut a start request off: its answer is the quickest way to the run's id."""
-        lease, is_late = self._lease, self._lease.now() >= self.job.run.deadline
+        lease, is_late = self.lease, self.lease.now() >= self.job.run.deadline
         async with lease.until(lease.now() + LATE_READING_S if is_late else self.job.run.deadline, stoppable=False):
             listed = await self._await_earlier_request() if listed is None else listed
             job, found = self.job, runs.furthest(listed, self.job.id)
-            if found and found.run.number >= job.run.number + bool(job.run_id):
+            if found and job.awaits(found.run):
                 start = Start(found.id, _taken_over(found.run, job.run))
             else:
                 found = next((one for one in listed if one.id == job.run_id), None)
@@ -163,7 +160,7 @@ class Runner:
         try:
             await lease.update(start)
         except LeaseLost:
-            await self._chores.look_for_strays(job)
+            await self.chores.look_for_strays(job)
             raise
         self._reading, lease.may_have_run = start.run_id, False
 
@@ -171,32 +168,30 @@ class Runner:
         """No database can call back a request in flight, so its run gets `deerflow_timeout_s` to appear."""
         while True:
             job = self.job
-            is_over = not job.sent or self._lease.now() > job.sent + self._settings.deerflow_timeout_s
+            is_over = not job.sent or self.lease.now() > job.sent + self.settings.deerflow_timeout_s
             listed = await runs.list_runs(self._gateway, job.conversation)
-            if is_over or ((found := runs.furthest(listed, job.id)) and found.run.number >= job.run.number):
+            if is_over or ((found := runs.furthest(listed, job.id)) and job.awaits(found.run)):
                 return listed
             await asyncio.sleep(launch.LOOK_EVERY_S)
-            await self._lease.confirm()
+            await self.lease.confirm()
 
     async def _launch(self, listed: list[ListedRun]) -> Start:
-        job, lease = self.job, self._lease
+        job, lease = self.job, self.lease
         if job.stop:
             raise STOPPED.error()
         if lease.may_have_run and job.run.step == "prompt" and not job.one_handle:  # its caller may have sent it again
             raise RunFailed("The request that starts the job never reached DeerFlow", recoverable=True)
-        if job.run.step != "prompt" and not (listed and listed[0].run.job in (job.id, job.predecessor)):
-            raise (job.error or MOVED_ON).error() if listed else launch.thread_gone()
         await self._check_limits()
-        body, run = await self._request(listed)
+        body, run = await start_request(self._gateway, job, await self._latest_prompt(), listed)
         if lease.may_have_run or not job.sent:  # a job on a new thread was stored as sent
             await lease.update(Send(run), Texts(self._prompt))
-        look_s = self._settings.deerflow_timeout_s if job.key else 0
+        look_s = self.settings.deerflow_timeout_s if job.key else 0
         attempt = Launch(self._gateway, job.conversation.thread_id, run.tag, partial(runs.has_tag, run.tag), look_s)
         attempt.may_exist = lease.may_have_run
 
         async def before_each() -> None:
             if attempt.may_exist:
-                await self._chores.look_for_strays(job)
+                await self.chores.look_for_strays(job)
             await lease.confirm()
             lease.may_have_run = True
 
@@ -210,36 +205,12 @@ class Runner:
             raise
         return Start(str(attempt.run_id), run)
 
-    async def _request(self, listed: list[ListedRun]) -> tuple[dict[str, object], Run]:
-        """The body of the start request, and the run with its place in the thread."""
-        job, run, gateway, thread_id = self.job, self.job.run, self._gateway, self.job.conversation.thread_id
-        if run.step == "resume":
-            stored = await history.recall(gateway, thread_id, run.lost[-1], run)
-            last = stored.messages[-1] if stored else None
-            input = request.without(str(last.id)) if last and last.is_failure else None
-            # A run that was lost before it stored its prompt is sent again.
-            if not (stored or (input := await gateway.run_input(thread_id, run.lost[0]))):
-                raise (job.error or MOVED_ON).error()
-            return request.resume_body(input, run.choice, {records.MAIN: records.dump(run)}), run
-        prompt, checkpoint = self._prompt or await self._texts.prompt(job), None
-        if listed or job.predecessor:
-            if not (checkpoint := await gateway.checkpoint(thread_id)):
-                raise launch.thread_gone()
-            run = history.placed(run, listed[0].id if listed else None, checkpoint)
-        body = request.run_body(
-            prompt.text,
-            history=() if listed else prompt.history,
-            uploads=prompt.uploads,
-            options=run.choice,
-            metadata={records.MAIN: records.dump(run)},
-            checkpoint=checkpoint if listed else None,
-            notes={records.MAIN: {"v": 1, "schema": prompt.schema}} if prompt.schema else None,
-        )
-        return body, run
+    async def _latest_prompt(self) -> Prompt:
+        return self._prompt or await self.texts.prompt(self.job)
 
     async def _read(self) -> Verdict:
-        job, lease, found = self.job, self._lease, self._found
-        schema = (self._prompt or await self._texts.prompt(job)).schema if job.run.typed else None
+        job, lease, found = self.job, self.lease, self._found
+        schema = (await self._latest_prompt()).schema if job.run.typed else None
         stream, self._stream, self._open_calls = self._stream, None, set()
         if not found or found.active:
             try:
@@ -266,8 +237,8 @@ class Runner:
         if calls or any(isinstance(event, UsageUpdate) for event in events):
             goes_on, progress = bool(calls or self._open_calls), self.reader.progress(self.job, self._found)
             # A call that answers needs no write of its own, since the job's end follows it.
-            if goes_on or self._quotas.counts_tokens(self.job.caller):
-                await self._lease.note(progress)
+            if goes_on or self.quotas.counts_tokens(self.job.caller):
+                await self.lease.note(progress)
             try:
                 await self._check_tokens()
             except BudgetExceeded:
@@ -278,35 +249,34 @@ class Runner:
     async def _check_tokens(self) -> None:
         check_budget(self.job, self.reader.progress(self.job, self._found).total_usage.total_tokens)
         with suppress(StoreFailed):
-            await self._quotas.check_tokens(self.job.caller)
+            await self.quotas.check_tokens(self.job.caller)
 
     async def _check_limits(self) -> None:
         await self._check_tokens()
-        if self._lease.now() >= self.job.run.deadline:
-            raise timed_out(self._settings.run_timeout_s)
+        if self.lease.now() >= self.job.run.deadline:
+            raise timed_out(self.settings.run_timeout_s)
 
     async def _end(self, verdict: Verdict) -> None:
-        job, lease = self.job, self._lease
+        job, lease = self.job, self.lease
         if verdict.remedy or (isinstance(verdict.error, RunCancelled) and self._found):
             try:  # an earlier owner may have cancelled it for one of these
                 await self._check_limits()
             except (BudgetExceeded, TimedOut) as error:
                 verdict = Verdict(verdict.outcome, error=error)
         if verdict.remedy and verdict.error and not job.stop:
-            await self._recorder.note_seen(job, self.reader)
-            schema = (self._prompt or await self._texts.prompt(job)).schema
-            self._prompt = Prompt(verdict.advice, schema)
+            await self.recorder.note_seen(job, self.reader)
+            self._prompt = Prompt(verdict.advice, (await self._latest_prompt()).schema)
             change = Continue(self.reader.progress(job, self._found), verdict.remedy, Failure.of(verdict.error))
             moved = await lease.update(change, Texts(self._prompt))
             self._reading = self._found = None
             return self._report(job, moved, "resumed" if verdict.remedy == "resume" else "repaired")
         is_late = self._found is not None and not self._found.active
-        output = await self._recorder.record(job, self.reader, verdict, self._found if is_late else None)
+        output = await self.recorder.record(job, self.reader, verdict, self._found if is_late else None)
         await self._close(verdict.error, output)
 
     async def _fail(self, error: BridgeError) -> None:
         """Ends the job with `error`, unless it is for the lease to undo it, or for another host to go on with it."""
-        job, lease = self.job, self._lease
+        job, lease = self.job, self.lease
         is_unsent = not (job.run_id or lease.may_have_run)
         has_waited = job.before is not None and job.before.state == "queued"
         if is_unsent and job.tentative and not (has_waited or job.stop):
@@ -315,28 +285,26 @@ class Runner:
         if isinstance(error, StoreFailed | ShuttingDown) or (isinstance(error, WAY_BROKE) and not is_hopeless):
             raise error
         if lease.may_have_run or isinstance(error, WAY_BROKE):
-            await self._chores.look_for_strays(job)
+            await self.chores.look_for_strays(job)
         output = Output()
         with suppress(BridgeError):
-            output = await self._recorder.record(job, self.reader, Verdict(error=error))
+            output = await self.recorder.record(job, self.reader, Verdict(error=error))
         await self._close(error, output)
 
     async def _close(self, error: BridgeError | None, output: Output) -> None:
         job = self.job
-        end = End(
-            self.reader.progress(job, self._found), Failure.of(error) if error else None, output.question is not None
-        )
-        ended = await self._lease.update(end, Texts(output=output))
+        progress, failure = self.reader.progress(job, self._found), Failure.of(error) if error else None
+        ended = await self.lease.update(End(progress, failure, output.question is not None), Texts(output=output))
         self.output = output
         if ended.error and not job.run_id:
-            return self._reports.failure(self._trace_id, job.caller, ended.error.error())
+            return self.reports.failure(self.trace_id, job.caller, ended.error.error())
         outcome = ended.error.code.lower() if ended.error else "question" if output.question else "answer"
         self._report(job, ended, "stopped" if ended.state == "cancelled" else outcome)
 
     def _report(self, job: Job, after: Job | None, outcome: str) -> None:
         tokens = after.total_usage.total_tokens - job.run.spent.total_tokens if after else None
-        duration_s = self._lease.now() - (job.run.deadline - self._settings.run_timeout_s)
-        self._reports.run(self._trace_id, job, max(duration_s, 0), tokens, outcome)
+        duration_s = self.lease.now() - (job.run.deadline - self.settings.run_timeout_s)
+        self.reports.run(self.trace_id, job, max(duration_s, 0), tokens, outcome)
 
 
 async def _nothing(*_: object) -> None:

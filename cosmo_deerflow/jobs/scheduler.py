@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 from cosmo_deerflow.concurrency import BackgroundTasks, InFlight, Limiter, Shutdown
 from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOut
@@ -39,92 +40,87 @@ async def every(seconds: float, work: Callable[[], Awaitable[object]], what: str
         await asyncio.sleep(seconds)
 
 
+@dataclass
 class Scheduler:
     """Every serving host has one for each scope. With `listed`, only those senders' jobs may wait."""
 
-    def __init__(
-        self,
-        store: JobStore,
-        accounts: Accounts,
-        held: Leases,
-        quotas: Quotas,
-        limiter: Limiter,
-        in_flight: InFlight,
-        tasks: BackgroundTasks,
-        drive: Callable[[Lease], Awaitable[None]],
-        run_timeout_s: float,
-        listed: Collection[str],
-    ) -> None:
-        self._store, self._accounts, self._leases, self._quotas = store, accounts, held, quotas
-        self._limiter, self._in_flight, self._tasks = limiter, in_flight, tasks
-        self._drive, self._run_timeout_s, self._listed = drive, run_timeout_s, listed
-        self._taking: set[str] = set()  # the callers for whom a task waits for room
-        self._adopting: set[str] = set()
+    store: JobStore
+    accounts: Accounts
+    leases: Leases
+    quotas: Quotas
+    limiter: Limiter
+    in_flight: InFlight
+    tasks: BackgroundTasks
+    drive: Callable[[Lease], Awaitable[None]]
+    run_timeout_s: float
+    listed: Collection[str]
+
+    def __post_init__(self) -> None:
+        self._taking: dict[str, asyncio.Task[None]] = {}  # for each caller, the task that waits for room
         self._adopts_from = 0.0
 
     async def tick(self) -> None:
         try:
-            await self._accounts.identify()
-            lapsed, waiting = await self._store.due()
+            await self.accounts.identify()
+            lapsed, waiting = await self.store.due()
         except BridgeError:  # while the store is away all leases pass, so their owners get the first chance
             self._adopts_from = time.monotonic() + jobs.LEASE_S / 3
             raise
         for caller, since in waiting.items():
             await self._end_waits(caller, since)
-        own = self._leases.owners
-        lapsed = [(job, at) for job, at in lapsed if job.owner not in own and job.id not in self._adopting]
-        if lapsed or waiting.keys() - self._taking:
-            await self._accounts.check()  # a host that cannot work leaves the jobs to those that can
-        for job, lease_end in lapsed if time.monotonic() >= self._adopts_from else []:
-            self._adopting.add(job.id)
-            self._tasks.spawn(self._adopt(job, lease_end))
-        for caller in waiting.keys() - self._taking:
-            self._taking.add(caller)
-            self._tasks.spawn(self._take(caller))
+        own = self.leases.owners
+        lapsed = [(job, at) for job, at in lapsed if job.owner not in own and time.monotonic() >= self._adopts_from]
+        callers = [caller for caller in waiting if caller not in self._taking or self._taking[caller].done()]
+        if lapsed or callers:
+            await self.accounts.check()  # a host that cannot work leaves the jobs to those that can
+        for job, lease_end in lapsed:
+            self.tasks.spawn(self._adopt(job, lease_end))
+        for caller in callers:
+            self._taking[caller] = self.tasks.spawn(self._take(caller))
 
     async def _end_waits(self, caller: str, since: float) -> None:
-        is_listed, too_old = not self._listed or caller in self._listed, self._store.database.now() - MAX_WAIT_S
+        is_listed, too_old = not self.listed or caller in self.listed, self.store.now() - MAX_WAIT_S
         expired = Failure.of(TimedOut(f"The job waited in the queue for more than {MAX_WAIT_S / 86400:g} days"))
-        while (since < too_old or not is_listed) and (job := await self._store.oldest_queued(caller)):
+        while (since < too_old or not is_listed) and (job := await self.store.oldest_queued(caller)):
             if (since := job.updated) < too_old or not is_listed:
                 with suppress(Refused):
-                    await self._store.update(job, Stop(expired if is_listed else UNLISTED, only="queued"))
+                    await self.store.update(job, Stop(expired if is_listed else UNLISTED, only="queued"))
 
     async def _adopt(self, job: Job, lease_end: float) -> None:
         with suppress(Refused, BridgeError):  # a run's own error is in its log line; after any other, we try again
-            async with self._in_flight.limited(None, Shutdown.NEVER), self._leases.new() as lease:
-                try:
-                    await lease.take(job, Adopt(lease_end))
-                finally:
-                    self._adopting.discard(job.id)
+            async with self.in_flight.limited(None, Shutdown.NEVER), self.leases.new() as lease:
+                await lease.take(job, Adopt(lease_end))
                 # The request that made it has died before it sent anything, so the lease undoes it.
                 if not lease.job.tentative or lease.job.sent or lease.job.stop:
-                    self._limiter.overdraw()
-                    lease.slot = self._limiter
+                    self.limiter.overdraw()
+                    lease.slot = self.limiter
                     log.info("adopted job=%s run=%s", job.id, job.run_id)
-                    await self._drive(lease)
+                    await self.drive(lease)
 
     async def _take(self, caller: str) -> None:
         """Runs the caller's oldest job once there is room, and meanwhile has another task take the next."""
 
-        async def begin() -> None:
-            if not (job := await self._store.oldest_queued(caller)):
+        async def oldest() -> Job:
+            if not (job := await self.store.oldest_queued(caller)):
+                del self._taking[caller]
                 raise Refused(None)
-            await lease.take(job, Begin(lease.now() + self._run_timeout_s), max_runs=self._quotas.max_runs(job.caller))
+            return job
+
+        async def begin() -> None:
+            while not lease.held:
+                job = await oldest()
+                with suppress(Refused):  # another host has taken it
+                    await lease.take(
+                        job, Begin(lease.now() + self.run_timeout_s), max_runs=self.quotas.max_runs(job.caller)
+                    )
 
         with suppress(Refused, BridgeError):
-            async with self._in_flight.limited(None, Shutdown.NEVER), self._leases.new() as lease:
+            async with self.in_flight.limited(None, Shutdown.NEVER), self.leases.new() as lease:
+                async with lease.until(lease.now() + MAX_WAIT_S):
+                    await self.quotas.admit((await oldest()).caller, lease, begin, _wait, None)
+                self._taking[caller] = self.tasks.spawn(self._take(caller))
                 try:
-                    if not (first := await self._store.oldest_queued(caller)):
-                        raise Refused(None)
-                    async with lease.until(lease.now() + MAX_WAIT_S):
-                        await self._quotas.admit(first.caller, lease, begin, _wait, None)
-                except BaseException:
-                    self._taking.discard(caller)
-                    raise
-                self._tasks.spawn(self._take(caller))
-                try:
-                    await self._drive(lease)
+                    await self.drive(lease)
                 except BridgeError as error:
                     if lease.job.tentative and not isinstance(error, ShuttingDown | Overloaded):
                         log.warning("the queued job %s did not start: %s", lease.job.id, error.cause)

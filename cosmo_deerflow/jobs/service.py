@@ -93,7 +93,7 @@ class JobService:
         work = quotas, self._chores, runtime.reports, runtime.in_flight
         self._new_runner = partial(Runner, settings, accounts, self._texts, recorder, *work)
         way = accounts, self._planner, quotas, runtime.in_flight, runtime.tasks, runtime.bucket, self._session
-        self._new_submission = partial(Submission, settings, *way)
+        self._new_submission = partial(Submission, bool(settings.job_queue and not session), *way)
         room = quotas, runtime.limiter, runtime.in_flight, runtime.tasks
         self._scheduler = Scheduler(store, accounts, self._leases, *room, self._drive, settings.run_timeout_s, listed)
         self._publisher = Publisher(backlog, runtime.nats, name, events_name) if (name := settings.job_queue) else None
@@ -199,7 +199,7 @@ class JobService:
             reader.close()
 
     async def _run(self, request: RunRequest, context: RequestContext) -> Answer | Detached:
-        began, asked, may_retry = self.runtime.database.now(), None, True
+        deadline, asked, may_retry = self.store.now() + self._settings.run_timeout_s, None, True
         try:
             async with self.runtime.in_flight.limited(None, Shutdown.NEVER):
                 await self._check(request, context)
@@ -210,9 +210,9 @@ class JobService:
                         context.link.finalize |= asked.ask.finalize
                         request = replace(request, stream=asked.ask.stream) if request.stream is None else request
                 for _ in range(MAX_TRIES):
-                    lease, reader = self._leases.new(), self._reader(context, request.stream)
-                    runner = self._new_runner(lease, reader, context.trace_id)
-                    submission = self._new_submission(lease, runner, request, context, asked, began)
+                    reader = self._reader(context, request.stream)
+                    runner = self._new_runner(self._leases.new(), reader, context.trace_id)
+                    submission = self._new_submission(runner, request, context, asked, deadline)
                     try:
                         return await self._submit(submission, request, context, may_retry)
                     except (KeyTaken, Refused):  # the key's job has appeared, or has been undone
@@ -254,9 +254,7 @@ class JobService:
                     prints = await lookup.fingerprints(request, self._settings, self.runtime.bucket)
                     if known := await self._lookup.stored(caller, request.key):
                         lookup.check_same(known, prints)
-                    # Those who were waiting when it failed get its error.
-                    is_due = known and may_retry and known.updated <= submission.began
-                    if not known or (is_due and known.may_retry(request.token_budget)):
+                    if not known or (may_retry and known.may_retry(request.token_budget)):
                         await submission.begin(prints, known)
                         known = None
         if known:

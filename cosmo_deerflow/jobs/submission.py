@@ -1,16 +1,15 @@
 """Takes one prompt or answer in: its turn, its slot, its row and its files. Then its job is driven, or queued."""
 
 import asyncio
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.concurrency import BackgroundTasks, InFlight, Shutdown, draining
-from cosmo_deerflow.errors import BridgeError, Busy, Overloaded, ShuttingDown
+from cosmo_deerflow.errors import BridgeError, Busy, ShuttingDown
 from cosmo_deerflow.gateway.launch import busy
 from cosmo_deerflow.gateway.names import needs_conversion
 from cosmo_deerflow.jobs.follower import Follower, started
-from cosmo_deerflow.jobs.leases import Lease
 from cosmo_deerflow.jobs.lookup import Asked
 from cosmo_deerflow.jobs.quotas import Quotas
 from cosmo_deerflow.jobs.runner import Runner
@@ -20,44 +19,37 @@ from cosmo_deerflow.model.events import Queued, Status, ignore
 from cosmo_deerflow.model.jobs import Begin, Enqueue, Job, LeaseLost, Refused, Reopen
 from cosmo_deerflow.model.requests import RequestContext, RunRequest
 from cosmo_deerflow.model.results import JobIds
-from cosmo_deerflow.settings.runs import RunSettings
-from cosmo_deerflow.store import jobs
-from cosmo_deerflow.store.jobs import Conflict, QueueFull, Texts
+from cosmo_deerflow.store.jobs import Conflict, Texts
 from cosmo_deerflow.threads import files, records
 from cosmo_deerflow.threads.accounts import Accounts
 
 BUSY_CHECK_S = 1
 MAX_TRIES = 5  # to write a job in a conversation that others change meanwhile
+_UNREADABLE = "its file tools cannot read that unless uploads.auto_convert_documents is on in DeerFlow's config"
 
 
+@dataclass
 class Submission:
-    """Its work is a task of its own, so that the job can outlive its caller. The request came at `began`."""
+    """Its work is a task of its own, so that the job can outlive its caller."""
 
-    def __init__(
-        self,
-        settings: RunSettings,
-        accounts: Accounts,
-        planner: Planner,
-        quotas: Quotas,
-        in_flight: InFlight,
-        tasks: BackgroundTasks,
-        bucket: Bucket | None,
-        session: SessionLock | None,
-        lease: Lease,
-        runner: Runner,
-        request: RunRequest,
-        context: RequestContext,
-        asked: Asked | None,
-        began: float,
-    ) -> None:
-        self.runner, self.began = runner, began
+    has_queue: bool
+    accounts: Accounts
+    planner: Planner
+    quotas: Quotas
+    in_flight: InFlight
+    tasks: BackgroundTasks
+    bucket: Bucket | None
+    session: SessionLock | None
+    runner: Runner
+    request: RunRequest
+    context: RequestContext
+    asked: Asked | None
+    deadline: float
+
+    def __post_init__(self) -> None:
         self.failed: Job | None = None
         self.accepted_as: JobIds | None = None  # once the job has a run, or is in the queue
-        self._accounts, self._planner, self._quotas, self._bucket = accounts, planner, quotas, bucket
-        self._in_flight, self._tasks, self._session, self._lease = in_flight, tasks, session, lease
-        self._request, self._context, self._asked = request, context, asked
-        self._deadline = began + settings.run_timeout_s
-        self._may_queue = bool(request.detach and settings.job_queue and not session)
+        self._lease = self.runner.lease
         self._is_stored, self._is_settled = asyncio.Event(), asyncio.Event()
         self._has_waited = self._has_turn = False
         self._prints: tuple[str, ...] = ()
@@ -68,7 +60,7 @@ class Submission:
     async def begin(self, prints: tuple[str, ...] = (), failed: Job | None = None) -> None:
         """Returns once the job has a row, or the work has ended. `prints` are the fingerprints of a keyed request,
         and `failed` is its key's job, if that is to be retried."""
-        self._prints, self.failed, self._task = prints, failed, self._tasks.spawn(self._work())
+        self._prints, self.failed, self._task = prints, failed, self.tasks.spawn(self._work())
         await self._is_stored.wait()
 
     async def outcome(self) -> tuple[Job, BridgeError | None]:
@@ -86,122 +78,106 @@ class Submission:
         if self._task and not (self.accepted_as or lease.may_have_run):
             self._task.cancel()
             await asyncio.wait([self._task])
-        elif self._task and self._context.caller_vanished() and (lease.job.key or lease.job.followed):
+        elif self._task and self.context.caller_vanished() and (lease.job.key or lease.job.followed):
             self.runner.leave()
         elif self._task and lease.job.is_under_way:
             await follower.stop(lease.job)
 
     async def _work(self) -> None:
         try:
-            async with self._in_flight.limited(None, Shutdown.NEVER), self._lease as lease:
+            async with self.in_flight.limited(None, Shutdown.NEVER), self._lease as lease:
                 try:
-                    async with self._in_flight.limited(None), lease.until(self._deadline):
+                    async with self.in_flight.limited(None), lease.until(self.deadline):
                         turn = await self._prepare()
                 except ShuttingDown:
                     raise draining() from None
                 if lease.job.owner == lease.owner:
                     await self.runner.drive(turn.prompt, turn.listed, self._on_accepted)
-                    if self._session and lease.job.state == "input_required" and self.runner.is_attended:
-                        self._session.keep(lease.job.id, self._context.trace_id)
+                    if self.session and lease.job.state == "input_required" and self.runner.is_attended:
+                        self.session.keep(lease.job.id, self.context.trace_id)
         except Exception as error:
             self._error = error
             if self._is_settled.is_set() and not isinstance(error, BridgeError | Refused):  # nobody else would log it
                 raise
         finally:
-            if self._session and self._has_turn:
-                self._session.limiter.release()
+            if self.session and self._has_turn:
+                self.session.limiter.release()
             if not self.runner.is_attended:
                 self.runner.reader.close()
             self._is_stored.set()
             self._is_settled.set()
 
     async def _prepare(self) -> Turn:
-        request, caller, lease = self._request, self._context.caller, self._lease
-        await self._quotas.check_tokens(caller)
-        if self._session:  # it comes first: prompts that wait for it must not use up the slots that an answer needs
-            await self._session.acquire(
-                self._asked.job.id if self._asked else None, self._say_queued, caller.label, request.size
-            )
+        request, caller, lease = self.request, self.context.caller, self._lease
+        await self.quotas.check_tokens(caller)
+        if self.session:  # it comes first: prompts that wait for it must not use up the slots that an answer needs
+            answering = self.asked.job.id if self.asked else None
+            await self.session.acquire(answering, self._say_queued, caller.label, request.size)
             self._has_turn = True
-        if not await self._quotas.admit(
-            caller, lease, self._begin, None if self._may_queue else self._wait, request.size
-        ):
+        on_wait = None if request.detach and self.has_queue else self._wait
+        if not await self.quotas.admit(caller, lease, self._begin, on_wait, request.size):
             await self._store("queued")
         assert self._turn
         turn, job = self._turn, lease.job
-        if turn.key_record and job.key:
-            await self._accounts.client(job.key.user).annotate(
-                job.key.thread_id, {records.KEY: records.dump(turn.key_record)}
-            )
+        if turn.key_record and job.key and (own := job.key.thread):
+            await self.accounts.client(own.user).annotate(own.thread_id, {records.KEY: records.dump(turn.key_record)})
         if turn.prompt and (request.attachments or request.objects):
-            gateway, thread_id = self._accounts.client(job.conversation.user), job.conversation.thread_id
-            stored = await files.upload(gateway, thread_id, request, self._bucket, lease.confirm)
+            gateway, thread_id = self.accounts.client(job.conversation.user), job.conversation.thread_id
+            stored = await files.upload(gateway, thread_id, request, self.bucket, lease.confirm)
             turn = replace(turn, prompt=replace(turn.prompt, uploads=tuple(stored)))
             if raw := [file.filename for file in stored if needs_conversion(file.filename) and not file.converted]:
-                hint = (
-                    "its file tools cannot read that unless uploads.auto_convert_documents is on in DeerFlow's config"
-                )
-                await self._context.emit([Status(f"DeerFlow did not convert {', '.join(raw)} to text: {hint}")])
+                await self.context.emit([Status(f"DeerFlow did not convert {', '.join(raw)} to text: {_UNREADABLE}")])
         if job.state == "queued":
-            try:
-                await lease.update(Enqueue(), Texts(turn.prompt))
-            except QueueFull:
-                most = f"{jobs.MAX_QUEUED_JOBS} jobs or {jobs.MAX_QUEUED_BYTES >> 30} GiB"
-                raise Overloaded(
-                    f"The queue is full: it holds {most}, and one caller half of that. Try later"
-                ) from None
+            await lease.update(Enqueue(), Texts(turn.prompt))
             await self._on_accepted()
         return turn
 
     async def _wait(self, _: object) -> None:
         """A keyed prompt is stored while it waits, so that its key can stop it."""
-        if self._request.key is not None and not self._lease.held:
+        if self.request.key is not None and not self._lease.held:
             await self._store("queued")
         await self._say_queued()
 
     async def _begin(self) -> None:
-        caller = self._context.caller
+        caller = self.context.caller
         if self._has_waited:
-            await self._context.confirm_caller()
-            await self._quotas.check_tokens(caller)
+            await self.context.confirm_caller()
+            await self.quotas.check_tokens(caller)
         if self._turn and self._lease.held:
             self._turn = replace(self._turn, listed=None)  # the thread may have moved on while it waited
-            await self._lease.take(self._lease.job, Begin(self._deadline), max_runs=self._quotas.max_runs(caller))
+            await self._lease.take(self._lease.job, Begin(self.deadline), max_runs=self.quotas.max_runs(caller))
         else:
             await self._store("running")
 
     async def _store(self, state: Literal["queued", "running"]) -> None:
-        request, caller, tries = self._request, self._context.caller, 0
+        request, caller, tries = self.request, self.context.caller, 0
         while not self._lease.held:
             try:
-                asked = (self._asked.job, self._asked.run_id) if self._asked else None
-                plan = (
-                    self._planner.retry(self.failed, request)
-                    if self.failed
-                    else self._planner.plan(request, caller, asked, self._prints)
-                )
-                await self._write(await plan, state)
+                if self.failed:
+                    await self._write(await self.planner.retry(self.failed, request), state)
+                else:
+                    await self._write(await self.planner.plan(request, caller, self.asked, self._prints), state)
             except (Conflict, Refused):
                 if request.key is not None:
                     raise KeyTaken from None  # or it will be planned again, if it is not
                 if (tries := tries + 1) >= MAX_TRIES:
                     raise busy() from None
             except Busy:
-                if not self._session:
+                if not self.session:
                     raise
                 await self._say_queued()  # behind a run that an earlier host left going
                 await asyncio.sleep(BUSY_CHECK_S)
-                await self._context.confirm_caller()
+                await self.context.confirm_caller()
         self._is_stored.set()
 
     async def _write(self, turn: Turn, state: Literal["queued", "running"]) -> None:
-        self._turn, lease, request = turn, self._lease, self._request
-        run, most = replace(turn.job.run, deadline=self._deadline), self._quotas.max_runs(turn.job.caller)
+        self._turn, lease, request = turn, self._lease, self.request
+        run, most = replace(turn.job.run, deadline=self.deadline), self.quotas.max_runs(turn.job.caller)
         if turn.previous and turn.previous.id == turn.job.id:
             return await lease.take(turn.previous, Reopen(turn.previous.run, run, state), max_runs=most)
         # On a new thread nothing comes between the row and the start request, so one write does for both.
         is_ready = not (turn.previous or turn.listed != [] or turn.key_record or request.attachments or request.objects)
-        sent = lease.now() if is_ready and state == "running" else turn.job.sent
+        sent = lease.now() if is_ready and state == "running" else None
         job = replace(turn.job, state=state, run=run, owner=lease.owner, tentative=True, sent=sent)
         await lease.add(job, turn.previous, Texts(turn.prompt if sent else None), most)
 
@@ -209,8 +185,8 @@ class Submission:
         job, reader = self._lease.job, self.runner.reader
         self.accepted_as = job.ids
         await reader.emit([started(job), *([Queued()] if job.state == "queued" else [])])
-        await files.discard_objects(self._request, self._bucket)
-        if self._request.detach:
+        await files.discard_objects(self.request, self.bucket)
+        if self.request.detach:
             reader.emit = ignore
             self.runner.leave()
             self._is_settled.set()
@@ -218,4 +194,4 @@ class Submission:
     async def _say_queued(self, _: object = None) -> None:
         if not self._has_waited:
             self._has_waited = True
-            await self._context.emit([Queued()])
+            await self.context.emit([Queued()])

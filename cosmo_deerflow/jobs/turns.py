@@ -1,15 +1,17 @@
 """What a request means in its conversation: a new job, the answer that takes one on, or its key's job again."""
 
+import asyncio
 import json
 import secrets
 from dataclasses import dataclass, replace
 
 from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import BridgeError, BudgetExceeded
-from cosmo_deerflow.gateway.launch import busy, thread_gone
+from cosmo_deerflow.gateway.launch import LOOK_EVERY_S, busy, thread_gone
 from cosmo_deerflow.jobs.importer import Importer
+from cosmo_deerflow.jobs.lookup import Asked
 from cosmo_deerflow.model import ids, questions
-from cosmo_deerflow.model.jobs import MOVED_ON, Conversation, Job, Key, Run, tag_of
+from cosmo_deerflow.model.jobs import MOVED_ON, Conversation, Job, Key, Run, new_job, tag_of
 from cosmo_deerflow.model.requests import Caller, RunRequest
 from cosmo_deerflow.model.stored import Prompt
 from cosmo_deerflow.settings.runs import RunSettings
@@ -29,7 +31,7 @@ class Turn:
     job: Job
     previous: Job | None
     prompt: Prompt | None  # a retry has none
-    listed: list[ListedRun] | None  # the thread's runs, unless an earlier start request may be on its way
+    listed: list[ListedRun] | None  # the thread's runs, unless it may have had more since
     key_record: KeyRecord | None = None  # to write over that of a request which left the key free
 
 
@@ -37,79 +39,69 @@ class KeyTaken(Exception):
     """The request's key turns out to have a job."""
 
 
+@dataclass
 class Planner:
     """Plans turns. It makes the threads that they need, and writes no job."""
 
-    def __init__(
-        self, settings: RunSettings, store: JobStore, texts: TextStore, threads: Threads, importer: Importer
-    ) -> None:
-        self._settings = settings
-        self._store = store
-        self._texts = texts
-        self._threads = threads
-        self._private = Threads(threads.accounts, threads.scope)  # a session's keys are private too
-        self._importer = importer
+    settings: RunSettings
+    store: JobStore
+    texts: TextStore
+    threads: Threads
+    importer: Importer
 
-    async def plan(
-        self, request: RunRequest, caller: Caller, asked: tuple[Job, str | None] | None, prints: tuple[str, ...]
-    ) -> Turn:
-        """`asked` is the job and the run whose question a reply is for. Raises Busy while a job is under way."""
-        where, is_new = (asked[0].conversation, False) if asked else await self._open(request, caller)
-        job_id, claim, record, sent = ids.job_id_of(secrets.token_hex(16)), None, None, None
+    async def plan(self, request: RunRequest, caller: Caller, asked: Asked | None, prints: tuple[str, ...]) -> Turn:
+        """`prints` are a keyed request's fingerprints. Raises Busy while the conversation has a job under way."""
+        where, is_new = (asked.job.conversation, False) if asked else await self._open(request, caller)
+        job_id, key, stale_record = ids.job_id_of(secrets.token_hex(16)), None, None
         if request.key is not None:
-            claim, record, sent = await self._claim(caller, request.key, job_id, where, prints)
-            job_id, where, is_new = record.job, where or claim.conversation, is_new if where else claim.is_new
+            thread, record = await self._claim(caller, request.key, job_id, where, prints)
+            where, is_new = (where, is_new) if where else (thread.conversation, thread.is_new)
+            job_id, key = record.job, Key(request.key, prints, thread.conversation)
+            stale_record = None if thread.metadata.get(records.KEY) == records.dump(record) else record
         assert where
-        listed = [] if is_new else await self._importer.sync(where)
-        previous = None if is_new else await self._store.latest(where.thread_id)
-        if previous and request.key is not None and (await self._store.by_key(caller, request.key))[0]:
+        listed = [] if is_new else await self.importer.sync(where)
+        previous = None if is_new else await self.store.latest(where.thread_id)
+        if previous and key and (await self.store.by_key(caller, key.text))[0]:
             raise KeyTaken
         asker = await self._asker(where, previous, listed, asked)
+        if not asked and request.conversation is None:  # only in one that the caller named does a prompt answer
+            asker = None
+        prompt = await self._prompt(request, asker)
+        choice = run_options(request, self.settings, asker.run.choice if asker else None)
+        if asker and not key:
+            job, run, budget = asker, asker.next_run("answer"), request.token_budget or asker.run.budget
+        else:
+            run = Run(tag_of(job_id, 1), 0, choice, job_id, 1, "answer" if asker else "prompt")
+            run = replace(
+                run, sender=caller.sender, anonymous=caller.anonymous, key=key.thread.locator if key else None
+            )
+            job, budget = new_job(run, where, previous, key, self.store.now()), self._budget(request, asker)
+        if budget is not None and job.total_usage.total_tokens >= budget:
+            cause = f"The job has used its token_budget of {budget}: answer with a larger one"
+            raise BudgetExceeded(cause, usage=job.total_usage)
+        run = replace(run, choice=choice, budget=budget, typed=prompt.schema is not None, detached=request.detach)
+        return Turn(replace(job, run=run), previous, prompt, listed, stale_record)
 
-        # In a conversation that the caller named, the prompt after a question answers it.
-        asker, now, text = asker if asked or request.conversation is not None else None, self._now(), request.prompt
-        schema = (await self._texts.prompt(asker)).schema if asker and asker.run.typed else None
-        if asker and (question := (await self._texts.output(asker)).question):
+    async def _prompt(self, request: RunRequest, asker: Job | None) -> Prompt:
+        text, schema = request.prompt, (await self.texts.prompt(asker)).schema if asker and asker.run.typed else None
+        if asker and (question := (await self.texts.output(asker)).question):
             said = request.reply.answer if request.reply else text
             text = questions.as_text(questions.read_answer(question, said, numbered=request.reply is None))
         if request.output_schema is not None:
             schema, text = json.dumps(request.output_schema), f"{text}\n\n{schemas.instruction(request.output_schema)}"
-        choice = run_options(request, self._settings, asker.run.choice if asker else None)
-        if asker and not claim:
-            run = replace(asker.next_run("answer"), resumes=asker.run.resumes, choice=choice)
-            job = replace(asker, run=replace(run, budget=request.token_budget or run.budget))
-        else:
-            budget = request.token_budget or self._settings.token_budget
-            if asker and asker.run.budget is not None and request.token_budget is None:  # what is left of its terms
-                budget = max(asker.run.budget - asker.total_usage.total_tokens, 0)
-            run = Run(tag_of(job_id, 1), 0, choice, job_id, 1, "answer" if asker else "prompt", budget=budget)
-            run = replace(
-                run, sender=caller.sender, anonymous=caller.anonymous, key=claim.conversation.locator if claim else None
-            )
-            key = (
-                Key(str(request.key), prints, claim.conversation.user, claim.conversation.thread_id) if claim else None
-            )
-            job = Job(job_id, where, previous.position + 1 if previous else 0, "running", run, now, now, key=key)
-            job = replace(
-                job, one_handle=bool(key), predecessor=previous.id if previous else None, answers=bool(asker), sent=sent
-            )
-        if job.run.budget is not None and job.total_usage.total_tokens >= job.run.budget:
-            cause = f"The job has used its token_budget of {job.run.budget}: answer with a larger one"
-            raise BudgetExceeded(cause, usage=job.total_usage)
-        job = replace(job, run=replace(job.run, typed=schema is not None, detached=request.detach))
-        is_stale = claim and claim.metadata.get(records.KEY) != records.dump(record)
-        prompt = Prompt(text, schema, () if listed else request.history)
-        return Turn(job, previous, prompt, None if sent else listed, record if is_stale else None)
+        return Prompt(text, schema, request.history)
+
+    def _budget(self, request: RunRequest, asker: Job | None) -> int | None:
+        """A new job that answers another's question is held to what is left of that one's."""
+        if asker and asker.run.budget is not None and request.token_budget is None:
+            return max(asker.run.budget - asker.total_usage.total_tokens, 0)
+        return request.token_budget or self.settings.token_budget
 
     async def retry(self, job: Job, request: RunRequest) -> Turn:
         """The job goes on from its thread. A run that had ended whole when the job failed is only read again."""
-        listed = await self._importer.sync(job.conversation)
-        if await self._store.get(job.id) != job or (
-            listed and job.run.step != "prompt" and listed[0].run.job != job.id
-        ):
-            raise KeyTaken
+        listed = await self.importer.sync(job.conversation)
         run, last = job.run, furthest(listed, job.id)
-        if job.run_id and not (last and listed[0].run.job == job.id):
+        if (job.run_id or run.step != "prompt") and not (listed and listed[0].run.job in (job.id, job.predecessor)):
             raise KeyTaken  # someone has used the thread since, so the job's error stands
         is_cut = job.error and job.error.code in ("MODEL_FAILED", "RUN_FAILED", "RUN_CANCELLED")
         if job.run_id and last and (is_cut or last.info.status == "interrupted"):
@@ -118,59 +110,56 @@ class Planner:
         run = replace(run, budget=budget, retries=run.retries + 1, detached=request.detach)
         return Turn(replace(job, run=run), job, None, listed)
 
-    def _now(self) -> float:
-        return self._store.database.now()
-
     async def _open(self, request: RunRequest, caller: Caller) -> tuple[Conversation | None, bool]:
         """The request's conversation, and whether it is new. None if that is to be its key's thread."""
-        name, threads = request.conversation, self._threads
+        name, threads = request.conversation, self.threads
         if isinstance(threads, Session):
             if name not in (None, threads.name):
                 raise ids.unknown_conversation()
-            return await self._importer.thread(await threads.current()), False
+            return await self.importer.thread(await threads.current()), False
         if name is None:
             if request.key is not None:
                 return None, False
             return (await threads.open(caller, ids.new_key(), is_unused=True)).conversation, True
         check_name(caller, name)
-        if known := await self._importer.conversation(caller, ids.locator_of(name), search=ids.looks_issued(name)):
+        if known := await self.importer.conversation(caller, ids.locator_of(name), search=ids.looks_issued(name)):
             return known, False
         if ids.looks_issued(name):
             raise ids.unknown_conversation()
         thread = await threads.open(caller, name)
-        return (thread.conversation, True) if thread.is_new else (await self._importer.thread(thread), False)
+        return (thread.conversation, True) if thread.is_new else (await self.importer.thread(thread), False)
 
     async def _claim(
         self, caller: Caller, key: str, job_id: str, where: Conversation | None, prints: tuple[str, ...]
-    ) -> tuple[Thread, KeyRecord, float | None]:
-        """Makes the key's thread, which shows whether the key is taken. Gives it, the record that it is to hold,
-        and when a host with another store may have sent a start request for that record's job."""
-        name, store_id = self._private.key_name(key), self._store.database.id
+    ) -> tuple[Thread, KeyRecord]:
+        """Makes the key's thread, which shows whether the key is taken. Gives it, and the record that it is to hold."""
+        name, store_id = self.threads.private.key_name(key), self.store.database.id
         ours = KeyRecord(job_id, where.locator if where else ids.locator_of(name), prints, key, store_id)
-        thread = await self._private.open(caller, name, {records.KEY: records.dump(ours)})
-        if thread.is_new:
-            return thread, ours, None
-        if await self._importer.key_thread(caller, thread):
-            raise KeyTaken
-        theirs = records.read(KeyRecord, thread.metadata, records.KEY)
-        if not theirs or theirs.locator != ours.locator or set(theirs.fingerprints).isdisjoint(prints):
-            return thread, ours, None
-        is_in_doubt = theirs.store != store_id and thread.updated + self._settings.deerflow_timeout_s > self._now()
-        return thread, replace(theirs, key=key), min(thread.updated, self._now()) if is_in_doubt else None
+        thread = await self.threads.private.open(caller, name, {records.KEY: records.dump(ours)})
+        if thread.is_new or not (theirs := records.read(KeyRecord, thread.metadata, records.KEY)):
+            return thread, ours
+        # A host with another store may have a start request on its way, which no row here tells of.
+        doubt_ends = min(thread.updated, self.store.now()) + self.settings.deerflow_timeout_s
+        while not await self.importer.key_thread(caller, thread):
+            if theirs.store == store_id or self.store.now() > doubt_ends:
+                is_same = theirs.locator == ours.locator and not set(theirs.fingerprints).isdisjoint(prints)
+                return thread, replace(theirs, key=key) if is_same else ours
+            await asyncio.sleep(2 * LOOK_EVERY_S)
+        raise KeyTaken
 
     async def _asker(
-        self, where: Conversation, job: Job | None, listed: list[ListedRun], asked: tuple[Job, str | None] | None
+        self, where: Conversation, job: Job | None, listed: list[ListedRun], asked: Asked | None
     ) -> Job | None:
         """The conversation's latest `job`, if its question is open. Raises unless the conversation is free."""
         is_open = job and job.state == "input_required" and listed and listed[0].run.job == job.id
         error: BridgeError | None = None
-        if asked and not (job and is_open and job.run_id == asked[1]):
+        if asked and not (job and is_open and job.run_id == asked.run_id):
             error = MOVED_ON.error()
         elif (job and job.is_under_way) or (listed and listed[0].info.active):
             error = busy()
-        if error and not listed and not await self._threads.read(where.user, where.thread_id):
+        if error and not listed and not await self.threads.read(where.user, where.thread_id):
             raise thread_gone()
-        if error and job and (job.is_under_way or (asked and job.run_id != asked[1])):
+        if error and job and (job.is_under_way or (asked and job.run_id != asked.run_id)):
             error.handle = job.ids.handle
             error.then(f"Its latest run is {error.handle}" if asked else f"Its handle is {error.handle}")
         if error:

@@ -35,8 +35,7 @@ class Key:
 
     text: str
     fingerprints: tuple[str, ...]
-    user: str | None
-    thread_id: str
+    thread: Conversation
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +81,7 @@ class Run:
     after_checkpoint: str | None = None
     after_message: str | None = None
     after_files: int = 0
+    end_checkpoint: str | None = None  # of an imported run, where an earlier release noted it. Its `files` are whole
     # What it takes over from the job's earlier runs.
     lost: tuple[str, ...] = ()  # of a resumption: the runs whose turn it goes on with
     files: tuple[str, ...] = ()  # presented so far in this turn, or by the answer that it repairs
@@ -154,6 +154,10 @@ class Job:
             return replace(run, repairs=run.repairs + 1, lost=())
         return replace(run, lost=(), files=())
 
+    def awaits(self, run: Run) -> bool:
+        """Whether a run of this job in DeerFlow is the one that is planned here, or a still later one."""
+        return run.number >= self.run.number + bool(self.run_id)
+
     def may_retry(self, budget: int | None) -> bool:
         """Whether its key, sent again with that token_budget, takes it on."""
         if self.state != "failed" or not self.error or self.successor or self.run.retries >= MAX_RETRIES:
@@ -161,6 +165,14 @@ class Job:
         if self.error.code == "BUDGET_EXCEEDED":
             return self.run.budget is None or max(self.run.budget, budget or 0) > self.total_usage.total_tokens
         return self.error.recoverable or self.error.code == "RUN_CANCELLED"
+
+
+def new_job(run: Run, conversation: Conversation, previous: Job | None, key: Key | None, now: float) -> Job:
+    """The conversation's next job, with its first run."""
+    job = Job(run.job, conversation, 0, "running", run, now, now, key=key, one_handle=key is not None)
+    if previous is None:
+        return job
+    return replace(job, position=previous.position + 1, predecessor=previous.id, answers=run.step == "answer")
 
 
 def tag_of(job_id: str, number: int) -> str:

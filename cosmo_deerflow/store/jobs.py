@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from cosmo_deerflow.errors import Overloaded
 from cosmo_deerflow.model import jobs
 from cosmo_deerflow.model.jobs import Adopt, Change, Job, Refused, Release, Succeed, Supersede
 from cosmo_deerflow.model.requests import Caller
@@ -11,7 +12,7 @@ from cosmo_deerflow.model.stored import Output, Prompt
 from cosmo_deerflow.store.database import Conflict, Database, Work, query
 from cosmo_deerflow.store.rows import SERVED, Credentials, Rows, decode, encode
 
-__all__ = ["Conflict", "JobStore", "NoRoom", "QueueFull", "Texts"]
+__all__ = ["Conflict", "JobStore", "NoRoom", "Texts"]
 
 LEASE_S = 10.0
 DAY_S = 86400
@@ -39,10 +40,6 @@ _STANDING = f"""SELECT (SELECT count(*) FROM cosmo_jobs WHERE {SERVED} AND state
 
 class NoRoom(Exception):
     """The caller has as many jobs running as it may."""
-
-
-class QueueFull(Exception):
-    """The queue, or the caller's half of it, has no room for the job."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +81,7 @@ class JobStore(Rows):
         """
         durable = isinstance(change, jobs.Enqueue | jobs.Stop)
         while True:
-            moved = jobs.apply(job, change, by, self.database.now())
+            moved = jobs.apply(job, change, by, self.now())
             try:
                 self._tell(
                     await self.database.write(self._save(job, moved, change, by, texts, max_runs), durable=durable)
@@ -198,7 +195,7 @@ class JobStore(Rows):
         return written
 
     def _change(self, job: Job, change: Change) -> Work[list[tuple[str, Job | None]]]:
-        return self._save(job, jobs.apply(job, change, None, self.database.now()), change)
+        return self._save(job, jobs.apply(job, change, None, self.now()), change)
 
     def _admit(self, job: Job, max_runs: int | None) -> Work[None]:
         """What a job needs to begin: room for its caller, under a lock, and a conversation that is not being erased."""
@@ -213,7 +210,7 @@ class JobStore(Rows):
             raise Conflict
 
     def _standing(self, caller: Caller) -> Work[tuple[int, int]]:
-        [(running, tokens)] = yield _STANDING, *self.served, caller.label, int(self.database.now() // DAY_S)
+        [(running, tokens)] = yield _STANDING, *self.served, caller.label, int(self.now() // DAY_S)
         return running, int(tokens)
 
     def _fit_queue(self, job: Job) -> Work[None]:
@@ -227,7 +224,8 @@ class JobStore(Rows):
         for column, most in (1, MAX_QUEUED_JOBS), (2, MAX_QUEUED_BYTES):
             callers = sum(row[column] for row in rows if row[0] == job.caller.label)
             if callers > most // 2 or sum(row[column] for row in rows) > most:
-                raise QueueFull
+                limits = f"{MAX_QUEUED_JOBS} jobs or {MAX_QUEUED_BYTES >> 30} GiB"
+                raise Overloaded(f"The queue is full: it holds {limits}, and one caller half of that. Try later")
 
     def _follow_up(self, old: Job | None, new: Job | None, texts: Texts) -> Work[list[tuple[str, Job | None]]]:
         """What a write means for the job's texts, its caller's tokens, its events and its predecessor."""

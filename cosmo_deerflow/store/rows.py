@@ -50,6 +50,9 @@ class Rows:
         login, token = self._credentials.login, TOKEN_REALM if self._credentials.uses_token else ""
         return self.scope, "" if login is None else self.realm(None), token
 
+    def now(self) -> float:
+        return self.database.now()
+
     def realm(self, user: str | None) -> str:
         return TOKEN_REALM if user else f"login:{self._credentials.login}"
 

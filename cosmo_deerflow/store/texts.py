@@ -61,7 +61,7 @@ class TextStore(Rows):
 
         def add() -> Work[None]:
             insert = "INSERT INTO cosmo_asks VALUES ($1, $2, $3, $4) ON CONFLICT (id, job) DO UPDATE SET body = $4"
-            yield insert, ask_id, ask.job, self.database.now() if again else None, encode(ask)
+            yield insert, ask_id, ask.job, self.now() if again else None, encode(ask)
             kept = "SELECT id FROM cosmo_asks WHERE job = $1 AND again IS NOT NULL ORDER BY again DESC LIMIT $2"
             trim = f"DELETE FROM cosmo_asks WHERE job = $1 AND again IS NOT NULL AND id NOT IN ({kept})"
             yield trim, ask.job, REMEMBERED_REASKS

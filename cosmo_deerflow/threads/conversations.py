@@ -39,6 +39,11 @@ class Threads:
         self.accounts = accounts
         self.scope = scope
 
+    @property
+    def private(self) -> "Threads":
+        """Those that keys stand for, which are private in a named session too."""
+        return Threads(self.accounts, self.scope)
+
     def places(self, caller: Caller, locator: str) -> dict[str, str | None]:
         """The threads that a locator may stand for, each with its user. A new conversation takes the first."""
         homes = self.accounts.homes(self.scope, caller, locator)

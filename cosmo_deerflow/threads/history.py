@@ -2,22 +2,11 @@
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import replace
 
 from cosmo_deerflow.gateway.client import Gateway
-from cosmo_deerflow.gateway.wire import Checkpoint, Message, Values
+from cosmo_deerflow.gateway.wire import Message, Values
 from cosmo_deerflow.model.jobs import Run
-from cosmo_deerflow.threads import records
-from cosmo_deerflow.threads.records import EndRecord, FilesRecord
 from cosmo_deerflow.threads.runs import ListedRun
-
-
-def placed(run: Run, previous: str | None, checkpoint: Checkpoint) -> Run:
-    """`run` with where the thread stands, which also keeps the way to an answer that it may summarize away."""
-    run = replace(run, after_run=previous, after_checkpoint=checkpoint.checkpoint_id)
-    return replace(
-        run, after_message=checkpoint.values.last_message_id, after_files=len(checkpoint.values.artifacts or ())
-    )
 
 
 def _opens(message: Message) -> object:
@@ -54,23 +43,18 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: Run) -> 
         return None
     messages, is_last = _own_messages(state.messages, turn)
     files = (state.artifacts or [])[record.after_files :]
-    # Earlier releases, whose tags do not name the job, noted more in the thread's metadata.
-    is_noted = not record.tag.startswith(f"{record.job}.") and not (is_last and not record.after_files)
-    metadata = thread.metadata if is_noted and (thread := await gateway.thread(thread_id)) else {}
     if not is_last:
-        listed = [ListedRun.of(info) for info in await gateway.runs(thread_id)]
-        end = records.read(EndRecord, metadata, f"cosmo_deerflow_end_{run_id}")
-        for after in (one.run for one in listed if one.run.after_run == run_id and one.run.after_checkpoint):
-            end = end or EndRecord(str(after.after_checkpoint), tuple(files[: after.after_files - record.after_files]))
+        listed, end = [ListedRun.of(info) for info in await gateway.runs(thread_id)], record.end_checkpoint
+        for after in (one.run for one in listed if one.run.after_run == run_id and not end):
+            end, files = after.after_checkpoint, files[: after.after_files - record.after_files]
         if end:
-            then = await gateway.state_at(thread_id, end.checkpoint_id)
-            messages, files = _left_by(then.messages if then else [], turn, record) or messages, list(end.files)
+            then = await gateway.state_at(thread_id, end)
+            messages = _left_by(then.messages if then else [], turn, record) or messages
+            files = [] if record.end_checkpoint else files
         elif messages:  # the next run was not ours, and left no record
             files = []
         elif listed and listed[0].id == run_id:
             messages = _left_by(state.messages, turn, record)
-    if noted := records.read(FilesRecord, metadata, f"cosmo_deerflow_files_{run_id}"):
-        files = [*noted.files, *files]
     todos = state.todos if messages and messages[-1].id == state.messages[-1].id else None
     return Values(messages=messages, artifacts=files, title=state.title, todos=todos) if messages else None
 

@@ -43,21 +43,6 @@ class KeyRecord:
     v: Literal[1] = 1
 
 
-@dataclass(frozen=True, slots=True)
-class EndRecord:
-    """The thread as a run left it, which 0.1.0 and 0.2.0 kept in the thread's metadata."""
-
-    checkpoint_id: str
-    files: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class FilesRecord:
-    """What a run of 0.1.0 or 0.2.0 presented, in a thread that had files before it."""
-
-    files: tuple[str, ...]
-
-
 @functools.cache
 def _adapter(shape: type) -> TypeAdapter[Any]:
     return TypeAdapter(shape)

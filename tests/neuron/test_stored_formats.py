@@ -27,7 +27,7 @@ VERSION_1 = [
             "after_files": 2,
         },
     ),
-    (records.EndRecord, {"checkpoint_id": "1f2", "files": ["/mnt/user-data/outputs/a.md"]}),
+    (released.EndRecord, {"checkpoint_id": "1f2", "files": ["/mnt/user-data/outputs/a.md"]}),
     (records.KeyRecord, {"v": 1, "job": JOB["id"], "locator": "ab" * 12, "fingerprints": ["f"]}),
     (
         released.JobRecord,
@@ -36,7 +36,7 @@ VERSION_1 = [
     (released.Pointer, {"v": 1, "user": "cd-1", "thread_id": "cd-2"}),
     (released.EraseNote, {"v": 1, "user": "cd-1", "asked": 1.5, "due": [4.5]}),
     (released.AskRecord, {"run_id": "r", "finalize": True, "stream": False}),
-    (records.FilesRecord, {"files": ["/mnt/user-data/outputs/a.md"]}),
+    (released.FilesRecord, {"files": ["/mnt/user-data/outputs/a.md"]}),
 ]
 
 

@@ -23,7 +23,7 @@ def new_job(job_id, thread_id="t", previous=None, key=None, owner="owner", state
         run,
         created=1,
         updated=1,
-        key=key and Key(key, ("print",), None, f"key-{key}"),
+        key=key and Key(key, ("print",), Conversation("key", "1" * 24, None, "key")),
         owner=owner,
         tentative=True,
         predecessor=previous and previous.id,

@@ -10,9 +10,6 @@ from functools import partial
 from random import Random
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from cosmo_deerflow.model import jobs
 from cosmo_deerflow.model.jobs import Failure, Progress, Refused
@@ -32,7 +29,7 @@ TABLE = {
     "input_required": {"queued", "running", "completed", "cancelled", "expired"},
     "failed": {"queued", "running"},
 }
-MAX_RUNS = 2
+MAX_RUNS = 3
 ERRORS = [None, None, Failure("MODEL_FAILED", "503", True), Failure("TIMED_OUT", "late")]
 
 
@@ -50,54 +47,46 @@ def changes_for(job, tokens, error):
     return [*likely * 4, *others, jobs.Stray(f"late {tokens}", Usage(total_tokens=7)), *go_on, *reopen, start]
 
 
-class Hosts(RuleBasedStateMachine):
-    def __init__(self, run, databases, seen):
-        super().__init__()
+class Hosts:
+    """Three hosts on one scope. `seen` counts the moves that jobs make."""
+
+    def __init__(self, run, databases, random, seen):
         scope = secrets.token_hex(8)
-        self.run, self.seen, self.numbers = run, seen, itertools.count()
+        self.run, self.random, self.seen, self.numbers = run, random, seen, itertools.count()
         self.stores = [JobStore(database, scope, LOGIN, keeps_events=True) for database in databases]
-        self.rows, self.pending, self.states = {}, [], {}
+        self.rows, self.pending, self.states, self.tokens = {}, [], {}, {}
 
-    @rule(
-        host=st.integers(0, 2),
-        thread=st.sampled_from("abc"),
-        key=st.sampled_from([None, None, "k1", "k2"]),
-        state=st.sampled_from(["running", "running", "queued"]),
-        at_once=st.booleans(),
-    )
-    def submit(self, host, thread, key, state, at_once):
-        store, number = self.stores[host], next(self.numbers)
-        previous = self.run(store.latest(thread))
-        job = new_job(f"{store.scope}{number}", thread, previous, key, f"lease {number}", state)
-        self.decide(lambda: store.add(job, previous, Texts(Prompt("hi")), MAX_RUNS), None, None, at_once)
+    def step(self):
+        steps = {self.submit: 3, self.change: 12, self.a_late_write_lands: 4, self.leases_pass: 1}
+        self.random.choices(list(steps), list(steps.values()))[0]()
 
-    @precondition(lambda self: self.rows)
-    @rule(seed=st.integers(0, 1 << 32))
-    def change(self, seed):
-        random = Random(f"{seed} {next(self.numbers)}")  # Hypothesis favours small numbers, which never end a job
-        for _ in range(6):
-            if movable := [job for job in self.rows.values() if job.state in TABLE or random.random() < 0.2]:
-                job, store = random.choice(movable), random.choice(self.stores)
-                change = random.choice(changes_for(job, random.randrange(500), random.choice(ERRORS)))
-                by = None if isinstance(change, jobs.Stop | jobs.Follow | jobs.Stray) else job.owner
-                if isinstance(change, jobs.Reopen | jobs.Adopt) or (isinstance(change, jobs.Begin) and not by):
-                    by = f"lease {next(self.numbers)}"
-                self.decide(
-                    partial(store.update, job, change, by, max_runs=MAX_RUNS), change, by, random.random() < 0.7
-                )
+    def submit(self):
+        pick, number = self.random.choice, next(self.numbers)
+        store, thread, key = pick(self.stores), pick("abcde"), pick([None, f"k{self.random.randrange(6)}"])
+        previous, state = self.run(store.latest(thread)), pick(["running", "running", "queued"])
+        job = new_job(f"{store.scope} {number:04}", thread, previous, key, f"lease {number}", state)
+        self.decide(partial(store.add, job, previous, Texts(Prompt("hi")), MAX_RUNS), None, None)
 
-    @rule()
+    def change(self):
+        random, known = self.random, sorted(self.rows.values(), key=lambda job: job.id)
+        if movable := [job for job in known if (job.state in TABLE and not job.successor) or random.random() < 0.05]:
+            job, store = random.choice(movable), random.choice(self.stores)
+            change = random.choice(changes_for(job, random.randrange(500), random.choice(ERRORS)))
+            by = None if isinstance(change, jobs.Stop | jobs.Follow | jobs.Stray) else job.owner
+            if isinstance(change, jobs.Reopen | jobs.Adopt) or (isinstance(change, jobs.Begin) and not by):
+                by = f"lease {next(self.numbers)}"
+            self.decide(partial(store.update, job, change, by, max_runs=MAX_RUNS), change, by)
+
     def leases_pass(self):
         lapse = "UPDATE cosmo_jobs SET lease = 1 WHERE scope = $1 AND lease IS NOT NULL"
         self.run(self.stores[0].database.write(query(lapse, self.stores[0].scope)))
 
-    @precondition(lambda self: self.pending)
-    @rule(which=st.integers(0, 999))
-    def a_late_write_lands(self, which):
-        self.land(*self.pending.pop(which % len(self.pending)))
+    def a_late_write_lands(self):
+        if self.pending:
+            self.land(*self.pending.pop(self.random.randrange(len(self.pending))))
 
-    def decide(self, write, change, by, at_once):
-        (self.land if at_once else lambda *late: self.pending.append(late))(write, change, by)
+    def decide(self, *write):
+        self.pending.append(write) if self.random.random() < 0.35 else self.land(*write)
 
     def land(self, write, change, by):
         store, lapsed = self.stores[0], {job.id for job, _ in self.run(self.stores[0].due())[0]}
@@ -109,6 +98,7 @@ class Hosts(RuleBasedStateMachine):
             if old != new:
                 self.check_move(old, new, change, by, job_id in lapsed)
         jobs_now = self.rows.values()
+        self.tokens |= {job.id: job.total_usage.total_tokens for job in jobs_now}
         assert max(Counter(job.key.text for job in jobs_now if job.key).values(), default=0) <= 1
         assert max(Counter(job.conversation for job in jobs_now if job.is_under_way).values(), default=0) <= 1
         asking = [job.conversation for job in jobs_now if job.state == "input_required" and not job.successor]
@@ -129,21 +119,24 @@ class Hosts(RuleBasedStateMachine):
         if new and not new.tentative and (states := self.states.setdefault(new.id, []))[-1:] != [new.state]:
             states.append(new.state)
 
-    def teardown(self):
+    def check_events_and_tokens(self):
         store, published = self.stores[0], {}
         for _, job_id, state, _ in self.run(Backlog(store.database, store.scope, LOGIN).events()):
             published.setdefault(job_id, []).append(state)
         assert published == self.states
         spent = "SELECT coalesce(sum(tokens), 0) FROM cosmo_spending WHERE scope = $1"
         [(tokens,)] = self.run(store.database.read(query(spent, store.scope)))
-        assert tokens == sum(job.total_usage.total_tokens for job in self.rows.values())
+        assert tokens == sum(self.tokens.values())
 
 
 def test_no_job_moves_but_by_the_table_no_key_has_two_jobs_and_no_count_falls(job_store):
     databases, seen = [store_at(job_store).database for _ in range(3)], Counter()
     with asyncio.Runner() as runner:
-        machine = partial(Hosts, runner.run, databases, seen)
-        run_state_machine_as_test(machine, settings=settings(max_examples=25, stateful_step_count=50))
+        for seed in range(6):
+            hosts = Hosts(runner.run, databases, Random(seed), seen)
+            for _ in range(350):
+                hosts.step()
+            hosts.check_events_and_tokens()
         for database in databases:
             runner.run(database.aclose())
     made = {(old, new) for old, new in seen if old != new}
