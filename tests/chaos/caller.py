@@ -4,16 +4,32 @@ import asyncio
 import json
 import logging
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
 
+import nats
+
+from cosmo_deerflow import Client
+from cosmo_deerflow.errors import BridgeError
 from tests.chaos.routes import routes
 from tests.chaos.scripts import Order
 
 
+async def stop(ways, route, order):
+    """Insists on the order's stop, if it is to have one."""
+    client = Client.on(ways["task"].dendrite) if route == "task" else ways["client"].client
+    while order.stop_after_s is not None:
+        await asyncio.sleep(order.stop_after_s)
+        with suppress(BridgeError, TimeoutError, nats.errors.Error):
+            return await asyncio.wait_for(client.job(key=order.key).stop(), 20)
+
+
 async def serve(patience_s, nats_url, *owners):
     async def carry_out(owner, route, order):
-        ending = await ways[owner][route].insist(Order(**order), float(patience_s))
+        made = Order(**order)
+        stopping = tasks.create_task(stop(ways[owner], route, made))
+        ending = await ways[owner][route].insist(made, float(patience_s))
+        stopping.cancel()
         print(json.dumps({"mark": order["mark"], "ending": asdict(ending)}), flush=True)
 
     async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:

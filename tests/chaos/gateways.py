@@ -14,8 +14,9 @@ from functools import partial
 
 import httpx
 import pytest
-from cosmo_deerflow.runs import records
 
+from cosmo_deerflow.model.jobs import Job, Run
+from cosmo_deerflow.threads import records
 from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_TOKEN, TOKEN, GatewayAt
 from tests.harness.processes import Child
 
@@ -75,8 +76,7 @@ class RealGateway:
 class StoredRun:
     id: str
     status: str
-    step: str
-    resumes: int
+    record: Run
     input: str
 
 
@@ -85,12 +85,12 @@ class StoredThread:
     """A conversation's jobs, and its runs from the oldest on."""
 
     id: str
-    jobs: list[records.JobRecord]
+    jobs: list[Job]
     runs: list[StoredRun]
 
     @property
     def steps(self):
-        return [run.step for run in self.runs]
+        return [run.record.step for run in self.runs]
 
 
 class Inspector:
@@ -141,18 +141,15 @@ class Inspector:
             if len(page) < PAGE:
                 return found
 
-    async def threads(self, scope, service_user=None):
-        """The scope's conversations. With `service_user`, also those that its index points to."""
-        found = [(None, *thread) for thread in (await self.search({records.SCOPE: scope})).items()]
-        for index in (await self.search({records.SCOPE: scope}, service_user)).values() if service_user else []:
-            user, thread_id = (index[records.POINTER][name] for name in ("user", "thread_id"))
-            with suppress(httpx.HTTPStatusError):  # a host died between making the two
-                found.append((user, thread_id, (await self.call("GET", f"/api/threads/{thread_id}", user))["metadata"]))
-        return [await self._thread(*thread) for thread in found]
+    async def threads(self, scope, jobs):
+        """The threads of those jobs, and any other of the scope's that the login has."""
+        places = {(None, thread_id): [] for thread_id in await self.search({records.SCOPE: scope})}
+        for job in jobs:
+            places.setdefault((job.conversation.user, job.conversation.thread_id), []).append(job)
+        return [StoredThread(place[1], own, await self._runs(*place)) for place, own in places.items()]
 
-    async def _thread(self, user, thread_id, metadata):
-        runs = []
-        for run in reversed(await self.call("GET", f"/api/threads/{thread_id}/runs", user)):
-            record, input = records.read(records.RunRecord, run["metadata"]), json.dumps(run["kwargs"].get("input"))
-            runs.append(StoredRun(run["run_id"], run["status"], record.step, record.resumes, input))
-        return StoredThread(thread_id, list(records.jobs(metadata)), runs)
+    async def _runs(self, user, thread_id):
+        return [
+            StoredRun(run["run_id"], run["status"], records.read(Run, run["metadata"]), json.dumps(run["kwargs"]))
+            for run in reversed(await self.call("GET", f"/api/threads/{thread_id}/runs", user))
+        ]

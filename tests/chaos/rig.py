@@ -2,16 +2,17 @@
 
 import asyncio
 import json
+import os
 import re
 import secrets
 from collections import defaultdict
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import nats
-from cosmo_deerflow.runs.accounts import SERVICE_USER
 from nats.js.errors import NotFoundError
 
 from cosmo_deerflow.deerflow import namespace_scope
+from tests.chaos import ledger
 from tests.chaos.routes import routes
 from tests.harness.processes import Command, NatsServer, free_port
 
@@ -48,14 +49,15 @@ def nats_cluster(program, size=3):
 class Fleet:
     """Replicas that serve both sides, with the same `flags`. With `queue` they have a job_queue."""
 
-    def __init__(self, servers, gateway, inspector, *flags, queue=False, token=False):
+    def __init__(self, servers, gateway, inspector, *flags, queue=False, token=False, store=None):
         self.owner = f"t{secrets.token_hex(4)}"
         self.nats_url = ",".join(server.url for server in servers)
         self.queue = f"Q{self.owner}" if queue else None
+        self.store = store or os.environ["COSMO_DEERFLOW_JOB_STORE"]
         self.hosts = []
         self._inspector = inspector
-        self._service_user = SERVICE_USER if token else None
         self._env = gateway.at.env | ({"DEER_FLOW_INTERNAL_AUTH_TOKEN": gateway.at.token} if token else {})
+        self._env |= {"COSMO_DEERFLOW_JOB_STORE": self.store}
         self._flags = ["--nats-url", self.nats_url, "--owner", self.owner, "--namespace", self.owner, *flags]
         self._flags += ["--job-queue", self.queue] if queue else []
 
@@ -72,6 +74,13 @@ class Fleet:
         await asyncio.to_thread(host.wait_for, "serving the Neuron", START_S)
         return host
 
+    async def run(self, command):
+        """The exit status of a command that takes the hosts' flags."""
+        with Command(command, *self._flags, env=self._env) as child:
+            status = await asyncio.to_thread(child.process.wait, 120)
+            print(child.log)
+            return status
+
     def routes(self):
         return routes(self.nats_url, self.owner)
 
@@ -84,9 +93,15 @@ class Fleet:
         lines = re.findall(rf"run trace=.* job={job_id} .*", self.log)
         return [dict(re.findall(r"(\w+)=(\S+)", line)) for line in lines]
 
+    @property
+    def scopes(self):
+        return f"agents.prompt.df.{self.owner}.default", namespace_scope(self.owner, "deerflow")
+
     async def threads(self):
-        scopes = f"agents.prompt.df.{self.owner}.default", namespace_scope(self.owner, "deerflow")
-        return [thread for scope in scopes for thread in await self._inspector.threads(scope, self._service_user)]
+        found = []
+        for scope in self.scopes:
+            found += await self._inspector.threads(scope, await ledger.jobs(self.store, scope))
+        return found
 
     async def stored(self, *orders):
         """The one thread of each order."""
@@ -96,7 +111,7 @@ class Fleet:
         return [own[0] for own in found]
 
     async def at_rest(self, timeout_s=60):
-        """The threads, once no job is queued or running. It reads only the Gateway, so it makes no host act."""
+        """The threads, once no job is queued or running. It asks no host, so it makes none act."""
         going = []
 
         async def look():
@@ -121,13 +136,6 @@ class Fleet:
         for data in await self._messages(f"{self.queue}_EVENTS", "deerflow.jobs.>"):
             found[(event := json.loads(data))["job_id"]].append(event)
         return {job: sorted(events, key=lambda event: event["time"]) for job, events in found.items()}
-
-    async def queued(self):
-        return await self._messages(self.queue, ">")
-
-    async def purge_queue(self):
-        async with self._jetstream() as jetstream:
-            await jetstream.purge_stream(self.queue)
 
     async def _messages(self, stream, subject):
         async with self._jetstream() as jetstream:

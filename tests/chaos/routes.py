@@ -11,6 +11,7 @@ from nats import errors as nats_errors
 
 from cosmo_deerflow import Client
 from cosmo_deerflow.errors import BridgeError
+from tests.chaos.scripts import SCHEMA
 from tests.harness.callers import Heard, calling, orchestrating
 
 ROUTES = "client", "task", "text", "ask"
@@ -18,7 +19,7 @@ NO_REPLY = "NO_REPLY"
 ASKED = "INPUT_REQUIRED"
 WAY_BROKE = {NO_REPLY, "UNREACHABLE", "SHUTTING_DOWN", "PART_LOST", "OVERLOADED", "GATEWAY_ERROR"}
 # An answer to a question may have got through before the way broke.
-SEND_AGAIN = WAY_BROKE | {"ALREADY_ANSWERED"}
+SEND_AGAIN = WAY_BROKE | {"ALREADY_ANSWERED", "BUSY"}
 
 
 @dataclass
@@ -88,6 +89,7 @@ class ClientRoute(Route):
 
     async def start(self, order, ending):
         options = {"key": order.key, "mode": order.mode, "token_budget": order.budget, "detach": order.detach}
+        options |= {"output_schema": SCHEMA} if order.typed else {}
         job = self.client.prepare(order.prompt, on_question=self._replier(ending, order.reply), **options)
         await self._end(job, job.submit() if order.detach else job.result(), ending)
 
@@ -121,6 +123,7 @@ class TaskRoute(Route):
 
     async def start(self, order, ending):
         input = {"prompt": order.prompt, "key": order.key, "mode": order.mode, "token_budget": order.budget}
+        input |= {"conversation": order.conversation, "output_schema": SCHEMA if order.typed else None}
         await self._task(input | {"action": "detach" if order.detach else "run"}, ending, order.reply)
 
     async def collect(self, handle, ending, reply):
@@ -136,7 +139,7 @@ class TaskRoute(Route):
                 await self.dendrite.respond_to_clarification(signal, answer=reply)
         payload = signal.payload
         if signal.type is SignalType.ERROR:
-            ending.saw(payload.get("handle"))
+            ending.saw(payload["code"] != "BUSY" and payload.get("handle"))  # BUSY names another job
             return ending.fail(payload["code"], payload["message"], payload["recoverable"], payload.get("usage"))
         output = payload.get("output") or payload["result"]
         ending.saw(output["meta"]["handle"])
@@ -150,7 +153,12 @@ class TextRoute(Route):
         self.caller = caller
 
     async def start(self, order, ending):
-        named = {"key": order.key, "mode": order.mode, "budget": order.budget}
+        named = {
+            "key": order.key,
+            "mode": order.mode,
+            "budget": order.budget,
+            "schema": order.typed and json.dumps(SCHEMA),
+        }
         commands = [f"/{name} {value}" for name, value in named.items() if value] + ["/detach"] * order.detach
         await self._ask(" ".join([*commands, order.prompt]), ending, order.reply)
 

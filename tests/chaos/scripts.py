@@ -14,6 +14,7 @@ from tests.harness.callers import until
 
 QUESTION = "Delete 200 files?"
 ASK = {"calls": [["ask_clarification", {"question": QUESTION, "clarification_type": "missing_info"}]]}
+SCHEMA = {"type": "object", "properties": {"verdict": {"type": "string"}}, "required": ["verdict"]}
 
 
 def new_mark():
@@ -31,10 +32,14 @@ class Order:
     mode: str | None = None
     budget: int | None = None
     reply: str | None = "Keep them"
+    typed: bool = False  # it is sent with SCHEMA
+    conversation: str | None = None  # only a TASK can name one
+    stop_after_s: float | None = None
 
     @property
     def answer(self):
-        return f"The whole answer for {self.mark}, from its first word to its last."
+        text = f"The whole answer for {self.mark}, from its first word to its last."
+        return json.dumps({"verdict": text}) if self.typed else text
 
 
 def order(*steps, sleep=0, **options):
@@ -54,6 +59,18 @@ def spender(**options):
 def work(name="a", seconds=0, sleep=0):
     """A step that calls the counted tool, which takes `seconds`."""
     return {"calls": [["bench_work", {"word": f"MARK {name}", "seconds": seconds}]], "sleep": sleep}
+
+
+def present(name, content):
+    """The replies that write a file and present it."""
+    path = f"/mnt/user-data/outputs/{name}"
+    # DeerFlow 2.1 lets a model overwrite only a file that it has read.
+    calls = [
+        ["read_file", {"description": "read", "path": path}],
+        ["write_file", {"description": "write", "path": path, "content": content}],
+        ["present_files", {"filepaths": [path]}],
+    ]
+    return [{"calls": [call]} for call in calls]
 
 
 def todo(status):

@@ -1,7 +1,8 @@
-"""Callers that work through a list of jobs, and the kills that are dealt to them, hosts, NATS and the Gateway."""
+"""Callers that work through a list of jobs, and the kills, pauses and delays that are dealt to all around them."""
 
 import asyncio
 import json
+import signal
 import sys
 import tempfile
 import time
@@ -9,14 +10,28 @@ from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+from cosmo_deerflow.store.jobs import LEASE_S
 from tests.chaos.rig import Fleet
 from tests.chaos.routes import Ending
 from tests.chaos.scripts import Order
 from tests.harness.callers import until
 from tests.harness.processes import ROOT
+from tests.harness.proxy import START, Fault
 
 LONGEST_PAUSE_S = 45
-VICTIMS = ["caller", "caller", "host -9", "host -9", "host TERM", "NATS", "Gateway"]
+VICTIMS = [
+    "caller",
+    "host -9",
+    "host -9",
+    "host TERM",
+    "host STOP",
+    "host STOP",
+    "requests",
+    "requests",
+    "NATS",
+    "Gateway",
+]
+LATEST_REQUEST_S = 15
 
 
 @dataclass
@@ -81,19 +96,21 @@ class Killer:
     """Goes through VICTIMS again and again, shuffled, and starts again what it kills.
 
     It keeps pace with the jobs that end, since by the clock a slow machine would start nothing in time.
+    Each of `hosts` is a fleet, a host of it and that host's own environment. Some reach the Gateway through `proxy`.
     """
 
-    def __init__(self, random, callers, fleets, servers, gateway, jobs_per_kill):
+    def __init__(self, random, callers, hosts, servers, gateway, proxy, postgres, jobs_per_kill):
         self.kills = Counter()
         self.exits = []  # the logs of hosts that ended by themselves
         self._random = random
         self._callers, self._servers, self._gateway = callers, servers, gateway
-        self._hosts = [[fleet, host] for fleet in fleets for host in fleet.hosts]
+        self._hosts, self._proxy, self._postgres = hosts, proxy, postgres
+        self._victims = VICTIMS + ["PostgreSQL"] * bool(postgres)
         self._jobs_per_kill = jobs_per_kill
 
     async def work(self, done):
         while not done.is_set():
-            for victim in self._random.sample(VICTIMS, len(VICTIMS)):
+            for victim in self._random.sample(self._victims, len(self._victims)):
                 pause, pick, down_s = self._random.random(), self._random.randrange(12), self._random.random()
                 due = self._callers.ended + self._jobs_per_kill
                 with suppress(TimeoutError):
@@ -104,14 +121,14 @@ class Killer:
                 await self._kill(victim, pick, 2 * down_s)
 
     async def supervise(self):
-        """A host that starts while NATS is away ends at once, and a service manager would start it again."""
+        """A host that starts while NATS or its store is away ends at once, and a service manager would start it again."""
         while True:
             await asyncio.sleep(0.5)
             for place in self._hosts:
-                fleet, host = place
+                fleet, host, env = place
                 if host.process.poll() is not None:
                     self.exits.append(host.log)
-                    place[1] = fleet.spawn()
+                    place[1] = fleet.spawn(env=env)
 
     async def _kill(self, victim, pick, down_s):
         if victim == "caller":
@@ -126,9 +143,19 @@ class Killer:
             await self._gateway.crash()
             await asyncio.sleep(down_s)
             await self._gateway.start()
+        elif victim == "PostgreSQL":
+            await asyncio.to_thread(self._postgres.kill)
+            await asyncio.sleep(down_s)
+            await asyncio.to_thread(self._postgres.start)
+        elif victim == "requests":
+            for line in START, START, rb"POST \S+/cancel", rb"(GET|POST) /api/threads":
+                self._proxy.on(line, Fault(hold_s=self._random.uniform(1, LATEST_REQUEST_S)))
+        elif victim == "host STOP":
+            (process := self._hosts[pick % len(self._hosts)][1].process).send_signal(signal.SIGSTOP)
+            asyncio.get_running_loop().call_later(LEASE_S + 2 + 2 * down_s, process.send_signal, signal.SIGCONT)
         else:
-            fleet, host = place = self._hosts[pick % len(self._hosts)]
+            fleet, host, env = place = self._hosts[pick % len(self._hosts)]
             host.kill() if victim == "host -9" else host.terminate()
-            place[1] = fleet.spawn()
+            place[1] = fleet.spawn(env=env)
         self.kills[victim] += 1
-        print(f"{time.strftime('%X')} killed: {victim}, with {self._callers.ended} jobs ended", flush=True)
+        print(f"{time.strftime('%X')} hit: {victim}, with {self._callers.ended} jobs ended", flush=True)

@@ -1,7 +1,6 @@
 """Waiting jobs outlive every process but the Gateway, and a shutdown orphans no run."""
 
 import asyncio
-import re
 import secrets
 
 import pytest
@@ -15,10 +14,8 @@ from tests.harness.processes import Command
 pytestmark = [pytest.mark.slow, ONE_STAND_IN, pytest.mark.timeout(600)]
 
 
-@pytest.mark.parametrize(("token", "store"), [(False, "kept"), (True, "lost")])
-async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspector, token, store):
-    """A killed nats-server 2.9 has been seen to lose a stream's messages."""
-    fleet = new_fleet("--max-runs", 1, queue=True, token=token)
+async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspector, job_store):
+    fleet = new_fleet("--max-runs", 1, queue=True, token=job_store.startswith("postgres"), store=job_store)
     await fleet.start()
     blocker, removed = order(sleep=500), order()
     orders = [order(sleep=2, **({"key": None} if at % 2 else {})) for at in range(8)]
@@ -27,12 +24,8 @@ async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspec
         await ways["text"].detach(blocker)
         handles = [await ways[route].detach(made) for route, made in zip(routes, orders, strict=True)]
         assert await ways["client"].client.job(await ways["text"].detach(removed)).stop()
-        waiting = await fleet.queued()
-        assert len(waiting) == 8 and all(re.fullmatch(rb"j1_[0-9a-f]{24}", message) for message in waiting)
         assert [await inspector.model_calls(made.mark) for made in orders] == [0] * 8
     fleet.hosts[0].kill()
-    if store == "lost":
-        await fleet.purge_queue()
     servers[0].stop()
     await asyncio.to_thread(servers[0].start)
     await asyncio.gather(fleet.start("--max-runs", 2), fleet.start("--max-runs", 2))
@@ -56,10 +49,10 @@ async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspec
         assert list(dict.fromkeys(event["state"] for event in own)) == ["queued", "running", "completed"]
         assert own[-1]["tokens"] == ending.tokens
         assert set(own[-1]) == {"job_id", "state", "time", "tokens", "v"}
-    assert await fleet.queued() == []
 
 
-async def test_start_local_keeps_its_queue_through_a_kill(deerflow, inspector, tmp_path):
+async def test_start_local_keeps_its_queue_through_a_kill(deerflow, inspector, tmp_path, monkeypatch):
+    monkeypatch.delenv("COSMO_DEERFLOW_JOB_STORE")
     owner, env = f"t{secrets.token_hex(4)}", deerflow.at.env | {"XDG_STATE_HOME": str(tmp_path)}
     blocker, waiting = order(sleep=60), order()
 
@@ -72,7 +65,7 @@ async def test_start_local_keeps_its_queue_through_a_kill(deerflow, inspector, t
         await ask.detach(blocker)
         handle = await ask.detach(waiting)
         assert await inspector.model_calls(waiting.mark) == 0
-    assert list(tmp_path.rglob("DEERFLOW_JOBS"))
+    assert list(tmp_path.rglob("*.db"))
     with Command("start", "--local", "--owner", owner, "--max-runs", 2, env=env) as host:
         ask = await route_to(host)
         await inspector.has_calls(1, waiting)

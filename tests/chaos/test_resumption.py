@@ -110,7 +110,7 @@ async def test_a_crash_before_the_start_is_answered_makes_one_job(new_fleet, dee
     assert [thread.steps for thread in await fleet.stored(made)] == [["prompt", "resume"]]
 
 
-async def test_a_job_outlives_two_crashes_and_fails_at_the_third(new_fleet, deerflow, inspector, tool):
+async def test_a_job_outlives_two_crashes_and_after_a_third_its_key_takes_it_on(new_fleet, deerflow, inspector, tool):
     fleet = new_fleet()
     await asyncio.gather(fleet.start(), fleet.start())
     twice = [order(work("a"), work("b", 300), work("c", 300)) for _ in range(2)]
@@ -126,10 +126,12 @@ async def test_a_job_outlives_two_crashes_and_fails_at_the_third(new_fleet, deer
                 assert [ending.outcome for ending in await survivors] == [made.answer for made in twice]
             await asyncio.sleep(STORING_S)
             await restart(deerflow)
-        failed = await losers + [await ways["client"].send(made) for made in thrice]
-    assert [ending.code for ending in failed] == ["RUN_FAILED"] * 4, failed
-    assert all("continue" in ending.text and ending.tokens > 400 for ending in failed), failed
-    assert [thread.steps for thread in await fleet.stored(*twice, *thrice)] == [["prompt", "resume", "resume"]] * 4
+        failed = await losers
+        assert [thread.steps for thread in await fleet.stored(*twice, *thrice)] == [["prompt", "resume", "resume"]] * 4
+        retried = [await ways["client"].send(made) for made in thrice]
+    assert [ending.code for ending in failed] == ["RUN_FAILED"] * 2, failed
+    assert all("send its key again" in ending.text and ending.tokens > 400 for ending in failed), failed
+    assert [ending.outcome for ending in retried] == [made.answer for made in thrice]
     assert set(tool.calls.values()) == {1}
 
 

@@ -1,22 +1,43 @@
-"""What an earlier release stored goes on under this one. TEST_RELEASED_PATH is a checkout of that release."""
+"""What an earlier release stored goes on under this one. Each release runs from its own commit."""
 
 import asyncio
+import io
+import json
 import os
+import subprocess
+import sys
+import tarfile
+import time
+from dataclasses import replace
 
 import pytest
 
+from cosmo_deerflow import Client
 from tests.chaos.gateways import ONE_STAND_IN
-from tests.chaos.routes import AskRoute
-from tests.chaos.scripts import ASK, order
+from tests.chaos.rig import START_S
+from tests.chaos.routes import AskRoute, send_each
+from tests.chaos.scripts import ASK, order, present, spender
 from tests.harness.callers import attached, output_of
+from tests.harness.processes import ROOT
 
-RELEASED = {"PYTHONPATH": os.environ.get("TEST_RELEASED_PATH", ""), "PYTHONSAFEPATH": "1"}
-pytestmark = [
-    pytest.mark.slow,
-    ONE_STAND_IN,
-    pytest.mark.timeout(600),
-    pytest.mark.skipif(not RELEASED["PYTHONPATH"], reason="TEST_RELEASED_PATH is not set"),
-]
+COMMITS = {"0.1.0": "aaa8f3a", "0.2.0": "5403f26"}
+EACH_RELEASE = pytest.mark.parametrize("released", COMMITS, indirect=True)
+EACH_LOGIN = pytest.mark.parametrize("token", [False, True], ids=["login", "token"])
+pytestmark = [pytest.mark.slow, ONE_STAND_IN, pytest.mark.timeout(600)]
+
+
+@pytest.fixture
+def released(request, tmp_path):
+    """The environment of a process that runs a release: the last, unless the test names one."""
+    commit = COMMITS[getattr(request, "param", "0.2.0")]
+    archive = subprocess.run(["git", "archive", commit, "cosmo_deerflow"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the commit {commit} in this clone")
+    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / commit)
+    env = {"PYTHONPATH": str(tmp_path / commit), "PYTHONSAFEPATH": "1", "COSMO_DEERFLOW_JOB_STORE": ""}
+    where = [sys.executable, "-c", "import cosmo_deerflow; print(cosmo_deerflow.__file__)"]
+    assert commit in subprocess.check_output(where, env=os.environ | env, text=True)
+    return env
 
 
 async def stop(host):
@@ -24,10 +45,11 @@ async def stop(host):
     await asyncio.to_thread(host.process.wait, 60)
 
 
-@pytest.mark.parametrize("token", [False, True])
-async def test_conversations_questions_and_handles_of_the_release_go_on(new_fleet, inspector, token):
+@EACH_RELEASE
+@EACH_LOGIN
+async def test_conversations_questions_and_handles_of_the_release_go_on(new_fleet, inspector, released, token):
     fleet = new_fleet("--drain-s", 0, "--query-timeout-s", 3, token=token)
-    old = await fleet.start(env=RELEASED)
+    old = await fleet.start(env=released)
     asking, going = order(ASK, key=None, reply=None), order(sleep=20, key=None)
     asked_task, asked_answered = order(ASK, key=None), order(ASK, key=None)
     async with fleet.routes() as ways:
@@ -43,7 +65,6 @@ async def test_conversations_questions_and_handles_of_the_release_go_on(new_flee
         question = await task(prompt=asked_task.prompt)
         detached = (await text.ask(f"/detach {going.prompt}")).handle
         await stop(old)
-        assert " job=" not in old.log
         await fleet.start()
 
         assert (await ways["client"].result(detached)).outcome == going.answer
@@ -63,9 +84,10 @@ async def test_conversations_questions_and_handles_of_the_release_go_on(new_flee
     assert [await inspector.model_calls(made.mark) for made in (going, asking, asked_task)] == [1, 2, 2]
 
 
-async def test_a_run_of_the_release_is_still_stopped_and_held_to_its_deadline(new_fleet):
+@EACH_RELEASE
+async def test_a_run_of_the_release_is_still_stopped_and_held_to_its_deadline(new_fleet, released):
     fleet = new_fleet("--drain-s", 0, "--run-timeout-s", 30)
-    old = await fleet.start(env=RELEASED)
+    old = await fleet.start(env=released)
     async with fleet.routes() as ways:
         stopped, _ = [(await ways["text"].caller.ask("/detach @sleep 300")).handle for _ in range(2)]
         old.kill()
@@ -75,29 +97,112 @@ async def test_a_run_of_the_release_is_still_stopped_and_held_to_its_deadline(ne
     assert [run.status for thread in threads for run in thread.runs] == ["interrupted"] * 2
 
 
-async def test_both_releases_serve_one_conversation_during_a_rolling_upgrade(new_fleet):
-    fleet = new_fleet()
-    old, new = await asyncio.gather(fleet.start(env=RELEASED), fleet.start())
+@EACH_LOGIN
+async def test_keys_of_the_release_give_what_they_gave_and_pay_nothing(new_fleet, inspector, released, token):
+    fleet = new_fleet("--query-timeout-s", 3, token=token)
+    old, names = await fleet.start(env=released), ["text", "task"] * 4 + ["task"] * 2
+    orders = [
+        *(order() for _ in range(2)),
+        *(order(typed=True) for _ in range(2)),
+        *(order(ASK) for _ in range(2)),
+        *(spender(budget=300) for _ in range(2)),
+        order(*present("memo.md", "BUY"), conversation="case"),
+        order(sleep=300, detach=True),
+    ]
+    asking = order(ASK, typed=True, reply=None)
     async with fleet.routes() as ways:
-        text, turns = ways["text"].caller, []
-        conversation = (await text.ask("Turn none")).conversation
-        while len(turns) < 4 or min(host.log.count("outcome=question") for host in (old, new)) < 1:
-            made = order(ASK, key=None)
-            asked = await text.ask(f"/continue {conversation} /detach {made.prompt}")
-            async with asyncio.timeout(120):
-                heard = await text.ask(f"/result {asked.handle}", replies=["Keep them"])
-            assert heard.answer.endswith(made.answer)
-            turns.append((made, heard.handle))
-        for made, handle in turns * 2:
-            assert (await text.ask(f"/result {handle}")).answer == made.answer
-        history = (await text.ask(f"/continue {conversation} @history")).answer
-    assert all(made.mark in history for made, _ in turns)
-    await fleet.at_rest()
+        neuron = Client.on(ways["task"].dendrite)
+        await ways["task"].detach(orders[-1])
+        await neuron.job(key=orders[-1].key).stop()
+        before = await send_each(ways, orders, names)
+        orders.append(order(conversation="case"))
+        before.append(await ways["task"].send(orders[-1]))
+        asked = await ways["task"].send(asking)
+        await stop(old)
+        calls = [await inspector.model_calls(made.mark) for made in orders]
+        await fleet.start()
+
+        after = await send_each(ways, orders, [*names, "task"])
+        facts = [[(it.outcome, it.handles, it.tokens) for it in endings] for endings in (before, after)]
+        assert facts[1] == facts[0]
+        assert [it.code for it in after[6:10]] == ["BUDGET_EXCEEDED"] * 2 + [None, "RUN_CANCELLED"]
+        assert await (await neuron.job(key=orders[8].key).result()).files["memo.md"].read() == b"BUY"
+        assert (await ways["task"].send(replace(orders[1], prompt="Another"))).code == "KEY_CONFLICT"
+        answered = await neuron.job(key=asking.key).result(on_question=lambda _: "Keep them")
+        assert (answered.data, answered.handle) == (json.loads(asking.answer), asked.handles[0])
+    assert [await inspector.model_calls(made.mark) for made in [*orders, asking]] == [*calls, 2]
 
 
-async def test_a_named_session_keeps_its_thread(new_fleet):
-    fleet = new_fleet("--session", "default")
-    old = await fleet.start(env=RELEASED)
+@EACH_LOGIN
+async def test_running_and_waiting_jobs_of_the_release_end_with_no_callers_help(
+    new_fleet, inspector, released, token, job_store
+):
+    fleet = new_fleet("--max-runs", 2, queue=True, token=token, store=job_store)
+    old, names = await fleet.start(env=released), ["text", "task"] * 3
+    orders = [order(sleep=12), spender(budget=1500), order(), order(typed=True), order(key=None), order(key=None)]
+    async with fleet.routes() as ways:
+        handles = [await ways[name].detach(made) for name, made in zip(names, orders, strict=True)]
+        reading = await ways["client"].client.start("@read f.txt", files=[("f.txt", b"apples")])
+        assert [await inspector.model_calls(made.mark) for made in orders[2:]] == [0] * 4
+        old.kill()
+        await fleet.start()
+        await inspector.has_calls(1, *orders)
+        await fleet.at_rest()
+        endings = [await ways[name].result(handle) for name, handle in zip(names, handles, strict=True)]
+        assert "apples" in (await reading.result()).text
+    assert [it.outcome for it in endings] == [made.answer if not made.budget else "BUDGET_EXCEEDED" for made in orders]
+    calls = [await inspector.model_calls(made.mark) for made in orders]
+    assert calls.pop(1) < 20 and calls == [1] * 5
+
+
+@EACH_LOGIN
+async def test_import_brings_the_list_of_the_release(new_fleet, inspector, released, token):
+    fleet = new_fleet(token=token)
+    old = await fleet.start(env=released)
+    orders = [order(), order(key=None), order(ASK, reply=None), order(ASK), spender(budget=300)]
+    orders += [order(conversation="case"), order(conversation="case", key=None)]
+    async with fleet.routes() as ways:
+
+        async def listed():
+            jobs = await Client.on(ways["task"].dendrite).jobs()
+            return [(job.id, job.key, job.handle, job.conversation, job.title, job.state, job.tokens) for job in jobs]
+
+        for made in orders:
+            await ways["task"].send(made)
+        before = await listed()
+        await stop(old)
+        for _ in range(2):
+            assert await fleet.run("import") == 0
+        await fleet.start()
+        assert await listed() == before and len(before) == len(orders)
+
+
+@EACH_LOGIN
+async def test_a_host_stands_by_beside_the_release_and_takes_over_within_seconds(new_fleet, inspector, released, token):
+    fleet, names = new_fleet("--drain-s", 0, token=token), ["text", "task"] * 3
+    old, orders = await fleet.start(env=released), [order() for _ in names]
+    new = fleet.spawn()
+    await asyncio.to_thread(new.wait_for, "(?s)standing by.*standing by", START_S)
+    async with fleet.routes() as ways:
+        assert [it.outcome for it in await send_each(ways, orders, names)] == [made.answer for made in orders]
+        assert "run trace=" not in new.log and await fleet.run("import") == 1
+        going = [order(sleep=8) for _ in range(2)]
+        for name, made in zip(names, going, strict=False):
+            await ways[name].detach(made)
+        await stop(old)
+        began = time.monotonic()
+        await asyncio.to_thread(new.wait_for, "(?s)serving.*serving", START_S)
+        assert time.monotonic() - began < 15
+        endings = await send_each(ways, orders + going, names + names[:2])
+    assert [it.outcome for it in endings] == [made.answer for made in orders + going]
+    assert [await inspector.model_calls(made.mark) for made in orders + going] == [1] * 8
+
+
+@EACH_RELEASE
+@EACH_LOGIN
+async def test_a_named_session_keeps_its_thread(new_fleet, released, token):
+    fleet = new_fleet("--session", "default", token=token)
+    old = await fleet.start(env=released)
     async with fleet.routes() as ways:
         text = ways["text"].caller
         for prompt in "/new", "I am Ann", "/new", "I am Bob":
@@ -108,11 +213,11 @@ async def test_a_named_session_keeps_its_thread(new_fleet):
     assert "I am Bob" in history and "Ann" not in history
 
 
-async def test_the_released_ask_works_with_this_host(new_fleet, tmp_path):
+@EACH_RELEASE
+async def test_the_released_ask_works_with_this_host(new_fleet, released, tmp_path):
     fleet, asking, plain = new_fleet(), order(ASK), order()
     await fleet.start()
-    ask = AskRoute(fleet.nats_url, fleet.owner, os.environ | RELEASED)
-    assert "--key" not in (await ask.run("--help"))[1]
+    ask = AskRoute(fleet.nats_url, fleet.owner, os.environ | released)
     assert (await ask.run("--out-dir", tmp_path, "@artifact"))[:2] == (0, "Report ready.")
     assert (tmp_path / "report.md").read_text().startswith("# Report")
     _, handle, _ = await ask.run("--detach", plain.prompt)

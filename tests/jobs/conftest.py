@@ -129,18 +129,6 @@ def copy_of(request, job_store):
     return copy
 
 
-def present(name, content):
-    """The replies that write a file and present it."""
-    path = f"/mnt/user-data/outputs/{name}"
-    # DeerFlow 2.1 lets a model overwrite only a file that it has read.
-    calls = [
-        ["read_file", {"description": "read", "path": path}],
-        ["write_file", {"description": "write", "path": path, "content": content}],
-        ["present_files", {"filepaths": [path]}],
-    ]
-    return [{"calls": [call]} for call in calls]
-
-
 def contents(reply):
     return {file["filename"]: base64.b64decode(file["content"]).decode() for file in reply["meta"]["artifacts"]}
 

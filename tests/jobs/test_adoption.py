@@ -2,9 +2,10 @@ import asyncio
 
 import pytest
 
+from tests.chaos.scripts import present
 from tests.harness.callers import until, words
 from tests.harness.proxy import START, Fault, Proxy
-from tests.jobs.conftest import contents, note, play, present
+from tests.jobs.conftest import contents, note, play
 
 pytestmark = pytest.mark.usefixtures("short_leases")
 

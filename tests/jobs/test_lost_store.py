@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from cosmo_deerflow.testing import StandInGateway
+from tests.chaos.scripts import present
 from tests.harness.callers import until, unwrapped, words
 from tests.harness.gateways import LOGIN, TOKEN, GatewayAt
 from tests.harness.proxy import START, Fault, Proxy
-from tests.jobs.conftest import contents, copy_of, note, play, present, question, runs_in
+from tests.jobs.conftest import contents, copy_of, note, play, question, runs_in
 
 pytestmark = pytest.mark.usefixtures("short_leases")
 SCHEMA = {"type": "object", "required": ["n"]}

@@ -7,8 +7,9 @@ import random
 import pytest
 
 from cosmo_deerflow.testing import Answer, StandInGateway
+from tests.chaos.scripts import present
 from tests.harness.gateways import LOGIN, GatewayAt
-from tests.jobs.conftest import contents, play, present
+from tests.jobs.conftest import contents, play
 
 OTHER = ("other@example.com", "another-password")
 

@@ -4,10 +4,11 @@ import asyncio
 import time
 from pathlib import Path
 
+from tests.chaos.scripts import present
 from tests.harness.callers import until
 from tests.harness.gateways import GatewayAt
 from tests.harness.proxy import Fault, Proxy, http
-from tests.jobs.conftest import copy_of, play, present
+from tests.jobs.conftest import copy_of, play
 from tests.standin.raw import run_body
 
 A_SECOND = 1 / 86400

@@ -10,6 +10,7 @@ from cosmonapse import Axon, Dendrite, MemorySynapse, SignalType, connect_synaps
 from cosmonapse.glia import Glia, TraceLimits, Verdict
 
 from cosmo_deerflow import DeerFlowAxon, DeerFlowNeuron
+from cosmo_deerflow.testing import Answer
 from tests.harness.callers import code_of, dispatch, output_of, until, unwrapped, words
 
 
@@ -198,9 +199,10 @@ async def test_an_answer_too_large_for_the_dev_synapse_streams_and_is_read_in_pi
 @pytest.mark.slow
 async def test_a_50_mib_report_comes_exact_through_the_dev_synapse(host, dev_synapse, standin):
     orchestrator = await host(dev_synapse, DeerFlowAxon(deerflow_url=standin.url))
-    meta = output_of(await dispatch(orchestrator, prompt="@artifact 64"))["meta"]
-    assert meta["artifacts"] == [{"filename": "report.md", "size": 65545}]
-    standin.threads[meta["thread_id"]].outputs["report.md"] = report = os.urandom(50 << 20)
+    report = os.urandom(50 << 20)
+    standin.script = lambda turn: Answer("Done.", {"report.md": report})
+    meta = output_of(await dispatch(orchestrator, prompt="Report"))["meta"]
+    assert meta["artifacts"] == [{"filename": "report.md", "size": len(report)}]
     got = bytearray()
     while len(got) < len(report):
         piece = await dispatch(

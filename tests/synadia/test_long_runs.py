@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 
-from cosmo_deerflow.testing import StandInGateway, ToolCall
+from cosmo_deerflow.testing import Answer, StandInGateway, ToolCall
 from tests.harness.callers import calling, until, unwrapped, words
 from tests.harness.processes import cli
 
@@ -128,10 +128,11 @@ async def test_handles_and_keys_work_only_on_their_own_subject(gateway, caller, 
 async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, start_host, nats_server):
     host = psutil.Process((await start_host(standin)).process.pid)
     async with calling(nats_server.url) as caller:
-        handle = (await caller.ask("@artifact 1")).handle
-        [thread] = standin.threads.values()
-        thread.outputs["report.md"] = report = os.urandom(50 << 20)
+        await caller.ask("@artifact 1")
+        report = os.urandom(50 << 20)
+        standin.script = lambda turn: Answer("Done.", {"report.md": report})
         before = peak = host.memory_info().rss
+        handle = (await caller.ask("Report")).handle
         announced = await caller.ask(f"/result {handle}")
         assert announced.details("file") == [{"filename": "report.md", "size": len(report)}]
         assert f"/file {handle} 0 report.md" in announced.answer
