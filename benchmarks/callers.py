@@ -99,7 +99,7 @@ class WorkflowCaller:
     """A stock orchestrator Dendrite on NATS."""
 
     def __init__(self, dendrite: Dendrite) -> None:
-        self._dendrite = dendrite
+        self.dendrite = dendrite
 
     @classmethod
     @asynccontextmanager
@@ -117,7 +117,7 @@ class WorkflowCaller:
         def on_progress(signal: Signal) -> None:
             answer.add(signal.payload["snapshot"].get("delta", ""))
 
-        async with await self._dendrite.dispatch(neuron="deerflow", input={"prompt": prompt, "stream": True}) as path:
+        async with await self.dendrite.dispatch(neuron="deerflow", input={"prompt": prompt, "stream": True}) as path:
             path.on(SignalType.CONTEXT_SYNC)(on_progress)
             output = (await path.wait(300)).payload.get("output", {})
         answer.add(" ")  # the output may overtake every delta

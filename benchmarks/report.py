@@ -55,7 +55,7 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _cell(rounds: list[float]) -> str:
+def cell(rounds: list[float]) -> str:
     if len(rounds) < 2:
         return "".join(map(_number, rounds))
     return f"{_number(median(rounds))} ({_number(min(rounds))} to {_number(max(rounds))})"
@@ -66,7 +66,7 @@ def table(figures: Rounds) -> str:
     rows = [["Measure", *(COLUMNS[side] for side in columns), "Ours against the peer"], ["---"] * (len(columns) + 2)]
     for name, label in LABELS.items():
         if sides := figures.get(name):
-            rows.append([label, *(_cell(sides.get(side, [])) for side in columns), _verdict(name, sides)])
+            rows.append([label, *(cell(sides.get(side, [])) for side in columns), _verdict(name, sides)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

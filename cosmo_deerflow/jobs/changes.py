@@ -1,8 +1,8 @@
 """Tells those who wait on a job that its row has changed, whichever host wrote it."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from cosmo_deerflow.errors import StoreFailed
 from cosmo_deerflow.model.jobs import Job, Refused
@@ -22,32 +22,26 @@ class Changes:
         self._listeners: dict[str, dict[Listener, int]] = {}  # with the version that each has heard of
         store.listeners.append(self._tell)
 
-    def listen(self, job: Job, listener: Listener) -> None:
-        self._listeners.setdefault(job.id, {})[listener] = job.version
-
-    def forget(self, job_id: str, listener: Listener) -> None:
-        self._listeners.get(job_id, {}).pop(listener, None)
-        if not self._listeners.get(job_id):
-            self._listeners.pop(job_id, None)
+    @contextmanager
+    def listening(self, job: Job, listener: Listener) -> Iterator[None]:
+        (listeners := self._listeners.setdefault(job.id, {}))[listener] = job.version
+        try:
+            yield
+        finally:
+            del listeners[listener]
+            if not listeners:
+                del self._listeners[job.id]
 
     async def next(self, job: Job) -> Job:
         """The job once it has changed. Raises Refused if it is gone."""
-        changed = asyncio.Queue[Job | None]()
-        self.listen(job, changed.put_nowait)
-        try:
-            waits_s = iter(FIRST_READS_S)
-            while changed.empty():
-                try:
-                    async with asyncio.timeout(next(waits_s, OWN_READ_S)):
-                        changed.put_nowait(await changed.get())
-                except TimeoutError:
-                    self._tell(job.id, await self._store.get(job.id))
-        finally:
-            self.forget(job.id, changed.put_nowait)
-        heard = [changed.get_nowait() for _ in range(changed.qsize())]
-        if None in heard:
+        changed: asyncio.Future[Job | None] = asyncio.get_running_loop().create_future()
+        waits_s = iter(FIRST_READS_S)
+        with self.listening(job, lambda later: None if changed.done() else changed.set_result(later)):
+            while not (await asyncio.wait([changed], timeout=next(waits_s, OWN_READ_S)))[0]:
+                self._tell(job.id, await self._store.get(job.id))
+        if not (later := changed.result()):
             raise Refused(None)
-        return min(filter(None, heard), key=lambda later: later.version)
+        return later
 
     async def run(self) -> None:
         while True:

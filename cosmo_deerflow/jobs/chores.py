@@ -36,9 +36,8 @@ class Chores:
 
     async def look_for_strays(self, job: Job) -> None:
         """For a job with a start request that got no answer, and may yet arrive."""
-        await self.backlog.plan(
-            Chore(job.id, self.store.now(), job.conversation.user, (), job.conversation), self.store.now()
-        )
+        where, now = job.conversation, self.store.now()
+        await self.backlog.plan(Chore(job.id, now, where.user, (), where), now)
 
     async def erase_memory(self, user: str) -> None:
         now, gateway = self.store.now(), self.accounts.client(user)
@@ -69,12 +68,10 @@ class Chores:
                 log.warning("cancelled and counted a late run=%s of job=%s", listed.id, job.id)
                 with suppress(Refused):
                     await store.update(job, Stray(listed.id, info.usage))
-        age_s = self.store.now() - chore.since
-        await (
-            self.backlog.plan(chore, self.store.now() + age_s / 60)
-            if age_s < STRAY_WATCH_S
-            else self.backlog.drop(chore)
-        )
+        if (age_s := store.now() - chore.since) < STRAY_WATCH_S:
+            await self.backlog.plan(chore, store.now() + age_s / 60)
+        else:
+            await self.backlog.drop(chore)
 
     async def _erase(self, chore: Chore) -> None:
         """The later erasures are left out for a user who has talked since, whose new facts they would take too."""
@@ -92,12 +89,10 @@ class Chores:
         while idle := await self.conversations.idle(before, IDLE_AT_ONCE):
             for conversation, used in idle:
                 try:
-                    active = await self._last_active(conversation)
-                    await (
-                        self.conversations.keep(conversation, active)
-                        if active >= before
-                        else self._delete(conversation, used)
-                    )
+                    if (active := await self._last_active(conversation)) >= before:
+                        await self.conversations.keep(conversation, active)
+                    else:
+                        await self._delete(conversation, used)
                 except BridgeError as error:  # one thread's trouble must not shield the others
                     await self.accounts.check()
                     log.warning("thread %s: %s", conversation.thread_id, error.cause)
@@ -123,9 +118,8 @@ class Chores:
             return
         if user and user == accounts.conversation_user(self.store.scope, conversation.locator):
             await self.erase_memory(user)
-        for thread_id, owner in {
-            one.thread_id: one.user for one in (conversation, *(key.thread for key in keys))
-        }.items():
+        owners = {one.thread_id: one.user for one in (conversation, *(key.thread for key in keys))}
+        for thread_id, owner in owners.items():
             if time.time() - began > ERASING_S / 2:  # after a pause, the name may be in use again
                 return
             await accounts.client(owner).delete_thread(thread_id)

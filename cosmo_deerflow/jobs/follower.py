@@ -100,50 +100,45 @@ class Follower:
         return max(job.run.deadline - self.store.now(), 0) + 2 * LATE_READING_S
 
     async def _read(self, job: Job, reader: TurnReader) -> None:
-        """How the run ended is for its owner to say."""
-        gateway, is_said = self.accounts.client(job.conversation.user), False
-        loop, left_s = asyncio.get_running_loop(), job.run.deadline - self.store.now()
-        give_up_at, has_moved = loop.time() + left_s, False
+        """Shows the job's run until it ends, or until the row has left it. How it ended is for its owner to say."""
+        has_moved = asyncio.Event()
 
         def on_change(later: Job | None) -> None:
-            nonlocal has_moved
-            if not (
-                has_moved or timer.expired() or (later and later.state == "running" and later.run_id == job.run_id)
-            ):
-                has_moved = True
-                timer.reschedule(loop.time() + SETTLE_S)
+            if not (has_moved.is_set() or timer.expired() or (later and later.runs(job.run_id))):
+                has_moved.set()
+                timer.reschedule(asyncio.get_running_loop().time() + SETTLE_S)
 
         try:
             async with asyncio.timeout(self._patience_s(job)) as timer:
-                self.changes.listen(job, on_change)
-                while not has_moved:
-                    try:
-                        await reader.read(job)
-                        return await self._tell_owner(job)
-                    except BridgeError as error:
-                        if has_moved or not isinstance(error, WAY_BROKE):
-                            return
-                        is_down = isinstance(error, Unreachable) and not gateway.http.reachable
-                        if not (is_down and self.is_patient and loop.time() < give_up_at):
-                            raise
-                    if not is_said:
-                        is_said = True
-                        await reader.emit(
-                            [Status("DeerFlow's Gateway is unreachable: the job goes on when it is back")]
-                        )
-                    await asyncio.sleep(GATEWAY_POLL_S)
+                with self.changes.listening(job, on_change):
+                    await self._join(job, reader, has_moved)
         except TimeoutError:
-            if not has_moved:
+            if not has_moved.is_set():
                 raise _overdue() from None
-        finally:
-            self.changes.forget(job.id, on_change)
+
+    async def _join(self, job: Job, reader: TurnReader, has_moved: asyncio.Event) -> None:
+        gateway, is_said = self.accounts.client(job.conversation.user), False
+        while not has_moved.is_set():
+            try:
+                await reader.read(job)
+                return await self._tell_owner(job)
+            except BridgeError as error:
+                if has_moved.is_set() or not isinstance(error, WAY_BROKE):
+                    return
+                is_down = isinstance(error, Unreachable) and not gateway.http.reachable
+                if not (is_down and self.is_patient and self.store.now() < job.run.deadline):
+                    raise
+            if not is_said:
+                is_said = True
+                await reader.emit([Status("DeerFlow's Gateway is unreachable: the job goes on when it is back")])
+            await asyncio.sleep(GATEWAY_POLL_S)
 
     async def _tell_owner(self, job: Job) -> None:
         """Of a run's end, if its owner seems not to have seen it. One with a caller may only be sending slowly."""
-        if job.state == "running" and job.run.detached and (run_id := job.run_id):
+        if job.run.detached and job.runs(run_id := job.run_id):
             try:
                 async with asyncio.timeout(SETTLE_S / 2):
-                    while job.state == "running" and job.run_id == run_id:
+                    while job.runs(run_id):
                         job = await self.changes.next(job)
             except TimeoutError:
                 with suppress(Refused):

@@ -339,7 +339,8 @@ class Importer:
                 answers = (found.runs[0].run if found.runs else job.run).step == "answer"
                 with suppress(Conflict):
                     job = replace(job, position=position, predecessor=latest.id if latest else None, answers=answers)
-                    return await self.store.add(job, latest, texts)
+                    await self.store.add(job, latest, texts)
+                    return
             if time.monotonic() > give_up_at:
                 raise busy()
             await asyncio.sleep(0.1)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Self
 
@@ -33,7 +33,7 @@ class Lease:
         self.held: Job | None = None  # the job, as this host last heard of it
         self.is_undone = False
         self._store, self._changes, self._leases, self._run_timeout_s = store, changes, held, run_timeout_s
-        self._written_at = 0.0
+        self._written_at, self._listening = 0.0, ExitStack()
         self._timer: asyncio.Timeout | None = None
         self._is_stoppable = False
         self._interruption: BridgeError | None = None
@@ -59,17 +59,12 @@ class Lease:
                     await self._write(Undo() if self.is_undone else Release(TROUBLE_S if is_trouble else 0))
         finally:
             self._leases.discard(self)
-            if self.held:
-                self._changes.forget(self.held.id, self._hear)
+            self._listening.close()
             if self.slot:
                 self.slot.release()
 
     async def add(self, job: Job, previous: Job | None, texts: Texts, max_runs: int | None) -> None:
-        async def add() -> Job:
-            await self._store.add(job, previous, texts, max_runs)
-            return job
-
-        await self._hold(add())
+        await self._hold(self._store.add(job, previous, texts, max_runs))
 
     async def take(self, job: Job, change: Change, texts: Texts = Texts(), max_runs: int | None = None) -> None:
         await self._hold(self._store.update(job, change, self.owner, texts, max_runs))
@@ -84,7 +79,8 @@ class Lease:
                 await asyncio.wait([writing])
             if not writing.cancelled() and not writing.exception() and (job := writing.result()):
                 self.held = job
-                self._changes.listen(job, self._hear)
+                self._listening.close()
+                self._listening.enter_context(self._changes.listening(job, self._hear))
 
     async def update(self, change: Change, texts: Texts = Texts()) -> Job:
         """Waits for a store that is away. Raises Refused, or LeaseLost."""

@@ -45,40 +45,34 @@ class Quotas:
     ) -> bool:
         """Gives `lease` a slot, and has `begin` store its job as running. With no `on_wait` it does not wait,
         and is False if it would have to. The store has the last word on `max_runs`, by NoRoom from `begin`."""
+
+        async def with_slot() -> bool:
+            if on_wait:
+                await self._limiter.acquire(on_wait, owner=caller.label, size=size)
+            elif not self._limiter.try_acquire(caller.label):
+                return False
+            try:
+                await begin()
+            except BaseException:
+                self._limiter.release()
+                raise
+            lease.slot = self._limiter
+            return True
+
         if not (most := self.max_runs(caller)):
-            return await self._with_slot(caller, lease, begin, on_wait, size)
+            return await with_slot()
         if (gate := self._gates[caller.sender]).taken and on_wait is None:
             return False
         async with gate.hold(on_wait, size=size):  # the caller's jobs start in the order in which they came
             while True:
                 if (await self._store.standing(caller))[0] < most:
                     with suppress(NoRoom):
-                        return await self._with_slot(caller, lease, begin, on_wait, size)
+                        return await with_slot()
                 if on_wait is None:
                     return False
                 self._limiter.check_open()
                 await on_wait(None)
                 await asyncio.sleep(POLL_S)
-
-    async def _with_slot(
-        self,
-        caller: Caller,
-        lease: Lease,
-        begin: Callable[[], Awaitable[None]],
-        on_wait: OnWait | None,
-        size: int | None,
-    ) -> bool:
-        if on_wait:
-            await self._limiter.acquire(on_wait, owner=caller.label, size=size)
-        elif not self._limiter.try_acquire(caller.label):
-            return False
-        try:
-            await begin()
-        except BaseException:
-            self._limiter.release()
-            raise
-        lease.slot = self._limiter
-        return True
 
     async def check_tokens(self, caller: Caller) -> None:
         named = self._named(caller.sender)

@@ -44,10 +44,8 @@ class Replies:
         for _, error in problems:
             if not isinstance(error, NotFound):
                 raise error
-        data, files = (
-            None if output.data is None else Data(json.loads(output.data)),
-            await self._inline(output, context),
-        )
+        data = None if output.data is None else Data(json.loads(output.data))
+        files = await self._inline(output, context)
         facts = output.title, job.usage, job.total_usage, files, tuple(name for name, _ in problems), output.sources
         return Answer(job.ids, output.text, output.question, data, *facts)
 
@@ -114,9 +112,8 @@ class Replies:
             else:
                 error.then(f'The action "file" with the handle {ids.handle} gives its text and files so far')
         is_plain = len(ids.conversation) <= MAX_QUOTED_KEY_CHARS and ids.conversation.isprintable()
-        ways = [f"continue its conversation: /continue {ids.conversation if is_plain else 'KEY'} PROMPT"] * bool(
-            job.run_id
-        )
+        name = ids.conversation if is_plain else "KEY"
+        ways = [f"continue its conversation: /continue {name} PROMPT"] if job.run_id else []
         if job.key and job.may_retry(1 << 62):
             ways.insert(0, "send its key again" + ("" if job.may_retry(None) else " with a larger token_budget"))
         hints = [f"to go on, {', or '.join(ways)}"] * bool(ways) + ["to start afresh, use a new key"] * bool(job.key)

@@ -36,7 +36,7 @@ from cosmo_deerflow.jobs.quotas import Quotas, check_budget
 from cosmo_deerflow.jobs.reader import TurnReader, Verdict
 from cosmo_deerflow.jobs.recorder import Recorder
 from cosmo_deerflow.jobs.reports import Reports
-from cosmo_deerflow.model.events import Event, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.model.events import Event, ToolCall, ToolResult, UsageUpdate, ignore
 from cosmo_deerflow.model.jobs import (
     STOPPED,
     Continue,
@@ -108,7 +108,7 @@ class Runner:
         self,
         prompt: Prompt | None = None,
         listed: list[ListedRun] | None = None,
-        on_started: Callable[[], Awaitable[None]] | None = None,
+        on_started: Callable[[], Awaitable[None]] = ignore,
     ) -> None:
         """A request that has just stored the job gives its `prompt`, and the runs that it `listed` in the thread.
 
@@ -123,8 +123,8 @@ class Runner:
                     try:
                         if self._reading is None:
                             await self._start(listed)
-                            await (on_started or _nothing)()
-                            listed = on_started = None
+                            await on_started()
+                            listed, on_started = None, ignore
                             self._ticket.lasts_until(Shutdown.GRACE_OVER if self.is_attended else Shutdown.BEGUN)
                         await self._end(await self._read())
                     except LeaseLost:
@@ -141,7 +141,7 @@ class Runner:
                     await self.lease.note(self.reader.progress(self.job, self._found))
             raise
         finally:
-            self._ticket, self.reader.watch = None, _nothing
+            self._ticket, self.reader.watch = None, ignore
             if self._stream:
                 await self._stream.aclose()
 
@@ -305,10 +305,6 @@ class Runner:
         tokens = after.total_usage.total_tokens - job.run.spent.total_tokens if after else None
         duration_s = self.lease.now() - (job.run.deadline - self.settings.run_timeout_s)
         self.reports.run(self.trace_id, job, max(duration_s, 0), tokens, outcome)
-
-
-async def _nothing(*_: object) -> None:
-    pass
 
 
 def _taken_over(found: Run, planned: Run) -> Run:

@@ -12,6 +12,7 @@ from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOu
 from cosmo_deerflow.jobs import leases
 from cosmo_deerflow.jobs.leases import Lease, Leases
 from cosmo_deerflow.jobs.quotas import Quotas
+from cosmo_deerflow.model.events import ignore
 from cosmo_deerflow.model.jobs import Adopt, Begin, Failure, Job, Refused, Stop
 from cosmo_deerflow.store import jobs
 from cosmo_deerflow.store.jobs import JobStore
@@ -117,7 +118,7 @@ class Scheduler:
         with suppress(Refused, BridgeError):
             async with self.in_flight.limited(None, Shutdown.NEVER), self.leases.new() as lease:
                 async with lease.until(lease.now() + MAX_WAIT_S):
-                    await self.quotas.admit((await oldest()).caller, lease, begin, _wait, None)
+                    await self.quotas.admit((await oldest()).caller, lease, begin, ignore, None)
                 self._taking[caller] = self.tasks.spawn(self._take(caller))
                 try:
                     await self.drive(lease)
@@ -126,7 +127,3 @@ class Scheduler:
                         log.warning("the queued job %s did not start: %s", lease.job.id, error.cause)
                         await asyncio.sleep(leases.TROUBLE_S)
                     raise
-
-
-async def _wait(_: object) -> None:
-    pass

@@ -124,5 +124,5 @@ Emit = Callable[[Sequence[Event]], Awaitable[None]]
 """Called in order, never after the reply. It may wait when the receiver is slow."""
 
 
-async def ignore(events: Sequence[Event]) -> None:
+async def ignore(*_: object) -> None:
     pass

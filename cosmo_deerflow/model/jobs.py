@@ -154,6 +154,9 @@ class Job:
             return replace(run, repairs=run.repairs + 1, lost=())
         return replace(run, lost=(), files=())
 
+    def runs(self, run_id: str | None) -> bool:
+        return self.state == "running" and self.run_id == run_id
+
     def awaits(self, run: Run) -> bool:
         """Whether a run of this job in DeerFlow is the one that is planned here, or a still later one."""
         return run.number >= self.run.number + bool(self.run_id)

@@ -1,7 +1,7 @@
 """The one writer of jobs. Each change is a guarded write, with all that follows from it in the same transaction."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from cosmo_deerflow.errors import Overloaded
@@ -36,6 +36,7 @@ _SPEND = """INSERT INTO cosmo_spending VALUES ($1, $2, $3, $4, $5)
     ON CONFLICT (scope, caller, day, realm) DO UPDATE SET tokens = cosmo_spending.tokens + $5"""
 _STANDING = f"""SELECT (SELECT count(*) FROM cosmo_jobs WHERE {SERVED} AND state = 'running' AND caller = $4),
     (SELECT coalesce(sum(tokens), 0) FROM cosmo_spending WHERE {SERVED} AND caller = $4 AND day = $5)"""
+Writing = Work[list[tuple[str, Job | None]]]  # gives each job that it wrote, or None for one that is gone
 
 
 class NoRoom(Exception):
@@ -61,16 +62,14 @@ class JobStore(Rows):
         self.listeners: list[Callable[[str, Job | None], None]] = []
         self._keeps_events = keeps_events
 
-    async def add(self, job: Job, previous: Job | None, texts: Texts = Texts(), max_runs: int | None = None) -> None:
+    async def add(self, job: Job, previous: Job | None, texts: Texts = Texts(), max_runs: int | None = None) -> Job:
         """`previous` is the conversation's latest job, as it was read. Raises Conflict if that has changed, if
         the key is taken, or if the conversation is being erased."""
         try:
-            written = await self.database.write(
-                self._add(job, previous, texts, max_runs), durable=job.state == "queued"
-            )
+            await self._write(self._add(job, previous, texts, max_runs), durable=job.state == "queued")
         except Refused:
             raise Conflict from None
-        self._tell(written)
+        return job
 
     async def update(
         self, job: Job, change: Change, by: str | None = None, texts: Texts = Texts(), max_runs: int | None = None
@@ -83,9 +82,7 @@ class JobStore(Rows):
         while True:
             moved = jobs.apply(job, change, by, self.now())
             try:
-                self._tell(
-                    await self.database.write(self._save(job, moved, change, by, texts, max_runs), durable=durable)
-                )
+                await self._write(self._save(job, moved, change, by, texts, max_runs), durable=durable)
                 return moved
             except Conflict:
                 fresh = await self.get(job.id)
@@ -150,14 +147,12 @@ class JobStore(Rows):
         rows = await self.select(f"SELECT body FROM cosmo_jobs WHERE {SERVED} AND {condition}", *arguments)
         return decode(Job, rows[0][0]) if rows else None
 
-    def _tell(self, written: Sequence[tuple[str, Job | None]]) -> None:
-        for job_id, job in written:
+    async def _write(self, work: Writing, *, durable: bool) -> None:
+        for job_id, job in await self.database.write(work, durable=durable):
             for listener in self.listeners:
                 listener(job_id, job)
 
-    def _add(
-        self, job: Job, previous: Job | None, texts: Texts, max_runs: int | None
-    ) -> Work[list[tuple[str, Job | None]]]:
+    def _add(self, job: Job, previous: Job | None, texts: Texts, max_runs: int | None) -> Writing:
         where = job.conversation
         yield from self._admit(job, max_runs)
         written = (yield from self._change(previous, Succeed(previous.run, job.id))) if previous else []
@@ -175,7 +170,7 @@ class JobStore(Rows):
         by: str | None = None,
         texts: Texts = Texts(),
         max_runs: int | None = None,
-    ) -> Work[list[tuple[str, Job | None]]]:
+    ) -> Writing:
         if moved is None:
             landed = yield "DELETE FROM cosmo_jobs WHERE id = $1 AND version = $2 RETURNING 1", job.id, job.version
         else:
@@ -194,7 +189,7 @@ class JobStore(Rows):
             yield from self._fit_queue(moved)
         return written
 
-    def _change(self, job: Job, change: Change) -> Work[list[tuple[str, Job | None]]]:
+    def _change(self, job: Job, change: Change) -> Writing:
         return self._save(job, jobs.apply(job, change, None, self.now()), change)
 
     def _admit(self, job: Job, max_runs: int | None) -> Work[None]:
@@ -204,9 +199,8 @@ class JobStore(Rows):
             if (yield from self._standing(job.caller))[0] >= max_runs:
                 raise NoRoom
         where = job.conversation
-        if not (
-            yield _USE_CONVERSATION, self.scope, where.thread_id, self.realm(where.user), job.updated, encode(where)
-        ):
+        used = yield _USE_CONVERSATION, self.scope, where.thread_id, self.realm(where.user), job.updated, encode(where)
+        if not used:
             raise Conflict
 
     def _standing(self, caller: Caller) -> Work[tuple[int, int]]:
@@ -227,19 +221,14 @@ class JobStore(Rows):
                 limits = f"{MAX_QUEUED_JOBS} jobs or {MAX_QUEUED_BYTES >> 30} GiB"
                 raise Overloaded(f"The queue is full: it holds {limits}, and one caller half of that. Try later")
 
-    def _follow_up(self, old: Job | None, new: Job | None, texts: Texts) -> Work[list[tuple[str, Job | None]]]:
+    def _follow_up(self, old: Job | None, new: Job | None, texts: Texts) -> Writing:
         """What a write means for the job's texts, its caller's tokens, its events and its predecessor."""
         job = new or old
         assert job
         realm, written = self.realm(job.conversation.user), [(job.id, new)]
         if new and (texts.prompt or texts.output or new.run_id not in (None, old and old.run_id)):
-            yield (
-                _NOTE_RUN,
-                job.id,
-                job.run.number,
-                job.run_id,
-                *(t and encode(t) for t in (texts.prompt, texts.output)),
-            )
+            prompt, output = texts.prompt and encode(texts.prompt), texts.output and encode(texts.output)
+            yield _NOTE_RUN, job.id, job.run.number, job.run_id, prompt, output
         if texts.output and texts.output.title:
             retitle = "UPDATE cosmo_conversations SET title = $3 WHERE scope = $1 AND thread_id = $2"
             yield retitle, self.scope, job.conversation.thread_id, encode(texts.output.title)

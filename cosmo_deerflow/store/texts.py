@@ -50,9 +50,8 @@ class TextStore(Rows):
     async def read_copy(self, file: PresentedFile, offset: int, length: int) -> bytes:
         chunks = "SELECT data FROM cosmo_chunks WHERE copy = $1 AND start > $2 AND start < $3 ORDER BY start"
         rows = await self.database.read(query(chunks, file.copy, offset - CHUNK_BYTES, offset + length))
-        if len(data := b"".join(row[0] for row in rows)[offset % CHUNK_BYTES :][:length]) != min(
-            length, file.size - offset
-        ):
+        data = b"".join(row[0] for row in rows)[offset % CHUNK_BYTES :][:length]
+        if len(data) != min(length, file.size - offset):
             raise unknown_handle()  # it has been erased since
         return data
 

@@ -4,7 +4,6 @@ import logging
 import secrets
 import time
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 
 from cosmo_deerflow.concurrency import NamedLocks
 from cosmo_deerflow.errors import BridgeError, Forbidden, LoginFailed
@@ -26,14 +25,6 @@ WAYS_OUT = (
     "$DEER_FLOW_HOME/.internal-auth-token), and each caller gets a memory of their own. "
     "Or pass --shared-memory, name a session (--session), or turn memory off in DeerFlow"
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Home:
-    """Where a conversation may lie: under a DeerFlow `user`, or the login's if that is None."""
-
-    user: str | None
-    sender: str
 
 
 class Accounts:
@@ -88,17 +79,15 @@ class Accounts:
         """An unsigned conversation is a user of its own."""
         return _user(scope, "", locator)
 
-    def homes(self, scope: str, caller: Caller, locator: str) -> list[Home]:
-        """New conversations go to the first. What was made unsigned still opens once its holder signs."""
-        homes = [Home(user, caller.sender) for user in self.own_users(scope, caller)]
-        unsigned = [Home(self.conversation_user(scope, locator), "")] if self.uses_token else []
-        if not self.uses_login:
-            return homes + unsigned
-        return (
-            [*homes, Home(None, caller.sender), *unsigned, Home(None, "")]
-            if caller.sender
-            else [*homes, *unsigned, Home(None, "")]
-        )
+    def homes(self, scope: str, caller: Caller, locator: str) -> list[tuple[str | None, str]]:
+        """The users under which a conversation may lie, with None for the login, and the sender that it was made for.
+
+        New conversations go to the first. What was made unsigned still opens once its holder signs.
+        """
+        login: list[str | None] = [None] if self.uses_login else []
+        signed = [*self.own_users(scope, caller), *(login if caller.sender else [])]
+        unsigned = [*([self.conversation_user(scope, locator)] if self.uses_token else []), *login]
+        return [*((user, caller.sender) for user in signed), *((user, "") for user in unsigned)]
 
     async def identify(self) -> None:
         """Learns `login` and `uses_token`, which say whose rows of the store are ours. It asks DeerFlow only once."""

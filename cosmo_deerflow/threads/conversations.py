@@ -47,7 +47,7 @@ class Threads:
     def places(self, caller: Caller, locator: str) -> dict[str, str | None]:
         """The threads that a locator may stand for, each with its user. A new conversation takes the first."""
         homes = self.accounts.homes(self.scope, caller, locator)
-        return {ids.thread_of(self.scope, home.sender, locator, home.user): home.user for home in homes}
+        return {ids.thread_of(self.scope, sender, locator, user): user for user, sender in homes}
 
     def key_name(self, key: str) -> str:
         """The conversation of a key's thread. It is the job's own too, unless the request names another."""

@@ -121,7 +121,7 @@ class Killer:
                 await self._kill(victim, pick, 2 * down_s)
 
     async def supervise(self):
-        """A host that starts while NATS or its store is away ends at once, and a service manager would start it again."""
+        """A host that starts while NATS or its store is away ends, and a service manager would start it again."""
         while True:
             await asyncio.sleep(0.5)
             for place in self._hosts:

@@ -33,7 +33,8 @@ def released(request, tmp_path):
     archive = subprocess.run(["git", "archive", commit, "cosmo_deerflow"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs the commit {commit} in this clone")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / commit)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / commit, filter="data")
     env = {"PYTHONPATH": str(tmp_path / commit), "PYTHONSAFEPATH": "1", "COSMO_DEERFLOW_JOB_STORE": ""}
     where = [sys.executable, "-c", "import cosmo_deerflow; print(cosmo_deerflow.__file__)"]
     assert commit in subprocess.check_output(where, env=os.environ | env, text=True)

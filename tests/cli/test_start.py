@@ -27,7 +27,7 @@ async def test_local_needs_no_set_up_and_leaves_nothing_running(standin, run_com
 async def test_a_job_queued_under_local_survives_a_killed_host(standin, run_command, tmp_path):
     async def start():
         flags = ["--local", "--owner", "me", "--max-runs", 1, "--deerflow-url", standin.url]
-        host = await run_command("start", *flags, env={"XDG_STATE_HOME": str(tmp_path)})
+        host = await run_command("start", *flags, env={"XDG_STATE_HOME": str(tmp_path), "COSMO_DEERFLOW_JOB_STORE": ""})
         return host, host.wait_for(r"NATS is at (\S+)")[1]
 
     host, url = await start()

@@ -25,3 +25,10 @@ def test_a_round_prints_its_figures_and_checks_every_answer():
         [sys.executable, "-m", "benchmarks", *flags], cwd=ROOT, capture_output=True, text=True, check=True
     )
     assert "| Time added to the first token, ms |" in run.stdout and "ours 30 of 30" in run.stdout
+
+
+@pytest.mark.slow
+def test_the_stores_benchmark_prints_its_figures(new_store):
+    flags = ["--rounds", "1", "--jobs", "100", "--job-stores", new_store(), new_store()]
+    run = subprocess.run([sys.executable, "-m", "benchmarks.store", *flags], cwd=ROOT, capture_output=True, text=True)
+    assert "| An adoption |" in run.stdout, run.stderr

@@ -60,6 +60,7 @@ def at_the_question():
 
 def test_with_no_url_the_demo_shows_every_step_on_the_stand_in_and_writes_no_file(tmp_path):
     deployment = {"NATS_URL": f"nats://127.0.0.1:{free_port()}", "NATS_SESSION": "ops", "COSMO_DEERFLOW_MODEL": "gpt"}
+    deployment |= {"XDG_STATE_HOME": str(tmp_path), "COSMO_DEERFLOW_JOB_STORE": f"sqlite:///{tmp_path}/users.db"}
     result = cli("demo", cwd=tmp_path, env=deployment)
     shown = printed(result)
     assert "stand-in" in shown and "agents.prompt.df.demo.default" in shown

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.loading import Settings, default_job_store
 from tests.harness.processes import ROOT, cli_here
 from tests.project.programs import run
 
@@ -22,6 +22,12 @@ def test_systemd_accepts_the_unit_without_a_warning():
 
 def test_systemd_waits_longer_than_a_drain():
     assert int(directive("TimeoutStopSec")) > Settings().drain_s
+
+
+def test_the_default_job_store_lies_in_the_folder_that_systemd_keeps(monkeypatch):
+    for name, value in re.findall(r"(?m)^Environment=(HOME|XDG_\w+)=(.*)", UNIT.read_text()):
+        monkeypatch.setenv(name, value.replace("%S", "/var/lib").replace("%t", "/run"))
+    assert default_job_store(Settings()).startswith(f"sqlite:////var/lib/{directive('StateDirectory')}/")
 
 
 def test_a_bad_setting_exits_with_the_status_that_prevents_a_restart():

@@ -16,7 +16,7 @@ from .mcp_server import TOKEN, McpServer
 from .raw import Client
 
 USERS_TEST = """
-import sys, urllib.request, pytest
+import asyncio, sys, urllib.request, pytest
 
 def test_the_plugin_is_cheap_until_used():
     assert "aiohttp" not in sys.modules and "pydantic" not in sys.modules
@@ -25,6 +25,21 @@ def test_the_plugin_is_cheap_until_used():
 def test_it_serves_a_plain_test(deerflow_gateway):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert b"Prices things." in opener.open(deerflow_gateway.url + "/api/skills").read()
+
+async def ask(url):
+    from cosmo_deerflow import DeerFlowNeuron
+    neuron = DeerFlowNeuron(deerflow_url=url)
+    try:
+        return await neuron({"prompt": "hi", "key": "k"}, [])
+    finally:
+        await neuron.aclose()
+
+@pytest.mark.parametrize("answer", ["One", "Two"])
+def test_each_test_has_a_job_store_of_its_own(deerflow_gateway, answer, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    deerflow_gateway.script = lambda turn: answer
+    assert asyncio.run(ask(deerflow_gateway.url))["response"] == answer
+    assert not list(tmp_path.iterdir())
 """
 
 
@@ -139,7 +154,7 @@ async def test_the_fixture_needs_no_other_plugin(tmp_path):
     plugin = ["--disable-plugin-autoload", "-p", "cosmo_deerflow.testing.pytest_plugin", "--strict-markers"]
     command = [sys.executable, "-m", "pytest", *plugin, "--rootdir", tmp_path, tmp_path]
     done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-    assert "2 passed" in done.stdout, done.stdout + done.stderr
+    assert "4 passed" in done.stdout, done.stdout + done.stderr
 
 
 def test_the_manuals_example_passes():

@@ -150,8 +150,8 @@ async def test_of_racing_writes_one_wins_a_key_one_a_conversation_and_max_runs_i
     async def winners(make, max_runs=None):
         adds = (stores[n % 4].add(make(n), None, max_runs=max_runs) for n in range(20))
         outcomes = Counter(type(outcome) for outcome in await asyncio.gather(*adds, return_exceptions=True))
-        assert outcomes.keys() <= {type(None), Conflict, NoRoom}
-        return outcomes[type(None)]
+        assert outcomes.keys() <= {jobs.Job, Conflict, NoRoom}
+        return outcomes[jobs.Job]
 
     assert await winners(lambda n: new_job(f"a{n}", f"a{n}", key="k" * 1024)) == 1
     assert await winners(lambda n: new_job(f"b{n}", "b")) == 1

@@ -81,7 +81,9 @@ async def test_a_caller_can_put_an_object_but_nobody_can_read_the_bucket_or_the_
     running, _ = await detach(alice, "@tokens 600 0.1"), await detach(alice, "queued")
     async with listening(team.nats.users["host"]) as (host, _):
         for stream in ("OBJ_uploads", "DEERFLOW_JOBS_EVENTS"):
-            assert (await host.jetstream().stream_info(stream)).state.messages
+            async with asyncio.timeout(10):
+                while not (await host.jetstream().stream_info(stream)).state.messages:
+                    await asyncio.sleep(0.02)
             for api in ("STREAM.INFO", "STREAM.MSG.GET", "DIRECT.GET", "CONSUMER.CREATE"):
                 assert await is_refused(bob.nc, f"$JS.API.{api}.{stream}", {"seq": 1})
     assert await is_refused(bob.nc, "$JS.API.STREAM.NAMES", {})
