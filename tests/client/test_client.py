@@ -184,11 +184,11 @@ async def test_without_a_bucket_a_large_file_is_refused_with_the_way_round(serve
 
 async def test_the_answer_arrives_once_although_its_host_goes_away(serve, embed_host, standin):
     client, heard = await serve(standin), []
-    running = asyncio.create_task(client.run("@tokens 20 0.05", on_event=heard.append))
+    running = asyncio.create_task(client.run("@tokens 40 0.05", on_event=heard.append))
     await until(lambda: any(isinstance(event, events.Text) for event in heard))
-    await serve.host.stop()
     await embed_host(standin, namespace=serve.host.namespace)
-    assert ((await running).text, len(standin.runs)) == (words(20), 1)
+    await serve.host.stop()
+    assert ((await running).text, len(standin.runs)) == (words(40), 1)
     assert "Refetch" in [type(event).__name__ for event in heard]
 
 

@@ -42,7 +42,7 @@ async def test_max_runs_holds_on_the_next_host_and_for_that_caller_alone(team):
     assert (await listening).answer == words(1)
 
 
-async def test_a_burst_through_two_replicas_passes_max_runs_by_at_most_one_each(team):
+async def test_a_burst_through_two_replicas_keeps_to_max_runs(team):
     for _ in range(2):
         await team.host(callers=team.listed(alice={"max_runs": 2}))
     alice = await team.caller("alice")
@@ -51,7 +51,7 @@ async def test_a_burst_through_two_replicas_passes_max_runs_by_at_most_one_each(
     while not all(task.done() for _, task in burst):
         most = max(most, sum(0 < len(heard.text) < len(words(3)) for heard, _ in burst))
         await asyncio.sleep(0.02)
-    assert [heard.answer for heard, _ in burst] == [words(3)] * 8 and 1 <= most <= 4
+    assert [heard.answer for heard, _ in burst] == [words(3)] * 8 and 1 <= most <= 2
 
 
 async def test_daily_tokens_hold_on_the_next_host_and_for_that_caller_alone(team):
