@@ -115,15 +115,19 @@ async def cost_faults(tasks, threads, inspector, tool_calls):
 
 
 async def file_faults(fleet, tasks):
-    """Each memo is fetched once all have been written."""
-    found = []
+    """Each memo is fetched once all have been written. A crash can cut the read or the write of a job's own memo,
+    and its model then presents what the thread has."""
+    found, by_key = [], {task.order.key: task for task in tasks if task.kind == "file"}
     async with fleet.routes() as ways:
-        for task in tasks:
-            if task.fleet is fleet and task.kind == "file" and task.ending.code is None:
-                result = await Client.on(ways["task"].dendrite).job(key=task.order.key).result()
-                memos = [await file.read() for file in result.files.values()]
-                if memos != [f"The memo of {task.order.mark}".encode()]:
-                    found.append(f"it has the files {memos}: {task}")
+        for thread in await fleet.threads():
+            written = [[]]
+            for job in (job for job in thread.jobs if job.key.text in by_key):
+                written.append([f"The memo of {by_key[job.key.text].order.mark}".encode()])
+                if job.state == "completed":
+                    result = await Client.on(ways["task"].dendrite).job(key=job.key.text).result()
+                    memos = [await file.read() for file in result.files.values()]
+                    if memos not in (written if job.run.number > 1 else written[-1:]):
+                        found.append(f"it has the files {memos}: {job}")
     return found
 
 
