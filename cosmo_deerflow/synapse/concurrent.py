@@ -98,6 +98,7 @@ class ConcurrentSynapse(Synapse):
         await self.inner.publish(subject, signal)
 
     async def subscribe(self, subject: str, handler: Handler, *, queue_group: str | None = None) -> Subscription:
+        queue_group = queue_group or privates.no_group(self.inner)
         if subject.endswith(".STOP"):
             return await self.inner.subscribe(subject, self._stopper(handler), queue_group=queue_group)
         if not privates.is_task_handler(self._dendrite, handler) and not subject.endswith(".TASK_AWARDED"):
@@ -109,7 +110,8 @@ class ConcurrentSynapse(Synapse):
             await self._share(subject, self._starter(handler, neuron_id.__eq__), f"neuron:{neuron_id}", neuron_id)
             for neuron_id in ours
         ]
-        rest = await self.inner.subscribe(subject, self._starter(handler, lambda target: target not in ours))
+        others = self._starter(handler, lambda target: target not in ours)
+        rest = await self.inner.subscribe(subject, others, queue_group=queue_group)
         return Unsubscribe(*(subscription.unsubscribe for subscription in (*shared, rest)))
 
     async def set_joined(self, neuron_id: str, joined: bool) -> None:

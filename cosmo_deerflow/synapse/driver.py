@@ -23,6 +23,7 @@ from cosmo_deerflow.synapse import liveness
 from cosmo_deerflow.synapse.liveness import LivenessProbe
 from cosmo_deerflow.synapse.local import LocalSynapse
 from cosmo_deerflow.synapse.outputs import read_error, read_result
+from cosmo_deerflow.synapse.privates import no_group
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission, to_event
 from cosmo_deerflow.synapse.sizes import limit_of
 
@@ -63,7 +64,8 @@ class NeuronClient:
 
     async def start(self) -> None:
         # One subscription for all types: NATS keeps order only within a subscription.
-        self._signals = await self.dendrite.synapse.subscribe(f"cosmonapse.{self.dendrite.namespace}.*", self._route)
+        synapse, every_type = self.dendrite.synapse, f"cosmonapse.{self.dendrite.namespace}.*"
+        self._signals = await synapse.subscribe(every_type, self._route, queue_group=no_group(synapse))
         if self.probe:
             await self.probe.probe()  # a Neuron that blocks at its first TASK is then known to exist
 

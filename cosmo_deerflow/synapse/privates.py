@@ -18,6 +18,12 @@ def nats_client(synapse: Synapse) -> Client | None:
     return getattr(synapse, "_nc", None)
 
 
+def no_group(synapse: Synapse) -> str | None:
+    """The `queue_group` of a subscription that must get every signal. A stock NatsSynapse passes None on to nats-py,
+    which after a reconnect subscribes again in a queue group called "None"."""
+    return "" if nats_client(synapse) else None
+
+
 def is_connected(synapse: DevSynapse) -> bool:
     return synapse._connected
 

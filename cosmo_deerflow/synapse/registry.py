@@ -7,6 +7,7 @@ from cosmonapse import Signal, SignalType, Synapse
 from cosmonapse.envelope import discover_signal
 
 from cosmo_deerflow.standby import Claim
+from cosmo_deerflow.synapse.privates import no_group
 
 
 def subject(namespace: str, signal_type: SignalType) -> str:
@@ -29,7 +30,7 @@ async def registers(synapse: Synapse, namespace: str, wait_s: float, neuron_id: 
         if signal.directed and signal.directed.id and signal.payload.get("role", "neuron") == "neuron":
             found.append(signal)
 
-    subscription = await synapse.subscribe(subject(namespace, SignalType.REGISTER), note)
+    subscription = await synapse.subscribe(subject(namespace, SignalType.REGISTER), note, queue_group=no_group(synapse))
     try:
         await synapse.publish(subject(namespace, SignalType.DISCOVER), discover_signal(neuron=neuron_id))
         await asyncio.sleep(wait_s)

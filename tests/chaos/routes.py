@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from cosmonapse import SignalType
+from cosmonapse.synapse.nats import NatsSynapse
 from nats import errors as nats_errors
 
 from cosmo_deerflow import Client
@@ -238,12 +239,24 @@ def send_each(ways, orders, names=ROUTES):
     return asyncio.gather(*(ways[name].send(order) for name, order in zip(names, orders, strict=True)))
 
 
+class LastingSynapse(NatsSynapse):
+    """As docs/operations.md advises for orchestrators that outlive a restart of NATS."""
+
+    async def subscribe(self, subject, handler, *, queue_group=None):
+        return await super().subscribe(subject, handler, queue_group=queue_group or "")
+
+    @classmethod
+    async def connected(cls, url):
+        await (synapse := cls(url=url)).connect()
+        return synapse
+
+
 @asynccontextmanager
 async def routes(nats_url, owner):
     """Each route by name, to the hosts of `owner`, which is their namespace too."""
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        dendrite = await enter(orchestrating(nats_url.partition(",")[0], owner))
+        dendrite = await enter(orchestrating(nats_url.partition(",")[0], owner, LastingSynapse.connected))
         yield {
             "text": TextRoute(await enter(calling(nats_url.split(","), owner=owner))),
             "client": ClientRoute(await enter(Client.connect(nats_url=nats_url, owner=owner))),

@@ -116,8 +116,8 @@ async def calling(url, agent="df", owner=None, signer=None, **connect):
 
 
 @asynccontextmanager
-async def orchestrating(url, namespace="dev"):
-    synapse = await connect_synapse(url)
+async def orchestrating(url, namespace="dev", connect=connect_synapse):
+    synapse = await connect(url)
     try:
         async with Dendrite(synapse=synapse, namespace=namespace, heartbeat_s=0) as dendrite:
             yield dendrite
