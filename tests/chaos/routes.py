@@ -18,7 +18,7 @@ from tests.harness.callers import Heard, calling, orchestrating
 ROUTES = "client", "task", "text", "ask"
 NO_REPLY = "NO_REPLY"
 ASKED = "INPUT_REQUIRED"
-WAY_BROKE = {NO_REPLY, "UNREACHABLE", "SHUTTING_DOWN", "PART_LOST", "OVERLOADED", "GATEWAY_ERROR"}
+WAY_BROKE = {NO_REPLY, "UNREACHABLE", "SHUTTING_DOWN", "PART_LOST", "OVERLOADED", "GATEWAY_ERROR", "STOP_FAILED"}
 # An answer to a question may have got through before the way broke.
 SEND_AGAIN = WAY_BROKE | {"ALREADY_ANSWERED", "BUSY"}
 
