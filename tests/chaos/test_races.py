@@ -64,6 +64,7 @@ async def start(deerflow, job_store):
             return Replica(process, nats, proxy, await stack.enter_async_context(orchestrating(nats.url, namespace)))
 
         yield start
+        print(*(process.log for process in started), sep="\n")
         assert not [process.log for process in started if "Traceback" in process.log]
 
 

@@ -16,7 +16,7 @@ from cosmo_deerflow import Client
 from tests.chaos.gateways import ONE_STAND_IN
 from tests.chaos.rig import START_S
 from tests.chaos.routes import AskRoute, send_each
-from tests.chaos.scripts import ASK, order, present, spender
+from tests.chaos.scripts import ASK, new_mark, order, present, spender
 from tests.harness.callers import attached, output_of
 from tests.harness.processes import ROOT
 
@@ -202,7 +202,7 @@ async def test_a_host_stands_by_beside_the_release_and_takes_over_within_seconds
 @EACH_RELEASE
 @EACH_LOGIN
 async def test_a_named_session_keeps_its_thread(new_fleet, released, token):
-    fleet = new_fleet("--session", "default", token=token)
+    fleet = new_fleet("--session", new_mark(), token=token)
     old = await fleet.start(env=released)
     async with fleet.routes() as ways:
         text = ways["text"].caller
