@@ -25,6 +25,9 @@ async def test_pinned_threads_and_open_questions_are_kept_and_an_erased_key_pays
     await until(lambda: idle["meta"]["thread_id"] not in standin.threads)
     assert set(standin.threads) == {asked["context"]["thread_id"], pinned["meta"]["thread_id"]}
     assert await host.ok("hi", key="pinned") == pinned
+    async with asyncio.timeout(10):  # the rows go after the thread
+        while len(await host.jobs()) > 2:
+            await asyncio.sleep(0.05)
     erased = await host("hi", key="idle")
     assert (erased.get("code"), len(standin.runs)) == ("NOT_FOUND", 3)
 
