@@ -16,7 +16,7 @@ class ConversationStore(Rows):
 
     async def find(self, thread_ids: Sequence[str]) -> Conversation | None:
         for thread_id in thread_ids:
-            for (body,) in await self.select(f"SELECT body FROM cosmo_conversations WHERE {_ONE}", thread_id):
+            for (body,) in await self.look_up(f"SELECT body FROM cosmo_conversations WHERE {_ONE}", thread_id):
                 return decode(Conversation, body)
         return None
 
@@ -33,12 +33,12 @@ class ConversationStore(Rows):
         await self.database.write(add())
 
     async def title(self, conversation: Conversation) -> str | None:
-        rows = await self.select(f"SELECT title FROM cosmo_conversations WHERE {_ONE}", conversation.thread_id)
+        rows = await self.look_up(f"SELECT title FROM cosmo_conversations WHERE {_ONE}", conversation.thread_id)
         return decode(str, rows[0][0]) if rows and rows[0][0] else None
 
     async def seen(self, conversation: Conversation, fresh: Collection[str]) -> set[str]:
         """Notes the `fresh` hashes of URLs, and gives all that the conversation has."""
-        rows = await self.select(f"SELECT seen FROM cosmo_conversations WHERE {_ONE}", conversation.thread_id)
+        rows = await self.look_up(f"SELECT seen FROM cosmo_conversations WHERE {_ONE}", conversation.thread_id)
         known = rows[0][0].split() if rows else []
         if new := sorted(set(fresh).difference(known)):
             marks = " ".join([*known, *new][-REMEMBERED_URLS:])
@@ -76,4 +76,4 @@ class ConversationStore(Rows):
                     yield f"DELETE FROM {table} WHERE job IN (SELECT id FROM cosmo_jobs WHERE {_ONE})", *where
                 yield f"DELETE FROM cosmo_jobs WHERE {_ONE}", *where
 
-        await self.database.write(erase(), durable=True)
+        await self.database.write(erase(), "durable")

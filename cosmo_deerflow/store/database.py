@@ -8,7 +8,7 @@ databases, and cannot await anything else while it holds a lock. Statements have
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from cosmo_deerflow.concurrency import NamedLocks
 from cosmo_deerflow.errors import StoreFailed
@@ -17,6 +17,8 @@ from cosmo_deerflow.store import schema
 T = TypeVar("T")
 Row = Sequence[Any]
 Work = Generator[tuple[Any, ...], Sequence[Row], T]
+Effort = Literal["quick", "long", "durable"]
+"""`quick` work touches a few rows. `durable` is for what DeerFlow could not tell us again after a power cut."""
 TIMEOUT_S = 5
 
 
@@ -54,21 +56,21 @@ class Database(ABC):
 
     async def check(self) -> None:
         """Migrates the schema if it is old, and raises unless the store takes a write."""
-        version, self.id, self.created, now = await self._run(schema.migrate(self._lock_schema()), writes=True)
+        version, self.id, self.created, now = await self._run(schema.migrate(self._lock_schema()), "long", writes=True)
         self.set_clock(now)
         self._is_open = version <= len(schema.MIGRATIONS)
         if not self._is_open:
             newer = f"its schema has version {version}, and this release knows {len(schema.MIGRATIONS)}"
             raise self.failure(newer, recoverable=False).then("Upgrade cosmo-deerflow on this host")
 
-    async def read(self, work: Work[T]) -> T:
+    async def read(self, work: Work[T], effort: Effort = "long") -> T:
         await self.open()
-        return await self._run(work, writes=False)
+        return await self._run(work, effort, writes=False)
 
-    async def write(self, work: Work[T], *, durable: bool = False) -> T:
-        """One transaction. `durable` is for what DeerFlow could not tell us again after a power cut."""
+    async def write(self, work: Work[T], effort: Effort = "long") -> T:
+        """One transaction."""
         await self.open()
-        return await self._run(work, writes=True, durable=durable)
+        return await self._run(work, effort, writes=True)
 
     def failure(self, cause: object, *, recoverable: bool = True) -> StoreFailed:
         return StoreFailed(f"The job store {self.name} cannot be used: {cause}", recoverable=recoverable)
@@ -82,4 +84,4 @@ class Database(ABC):
         """Keeps other hosts from migrating until this transaction ends."""
 
     @abstractmethod
-    async def _run(self, work: Work[T], *, writes: bool, durable: bool = False) -> T: ...
+    async def _run(self, work: Work[T], effort: Effort, *, writes: bool) -> T: ...

@@ -9,7 +9,7 @@ from cosmo_deerflow.model import jobs
 from cosmo_deerflow.model.jobs import Adopt, Change, Job, Refused, Release, Succeed, Supersede
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.model.stored import Output, Prompt
-from cosmo_deerflow.store.database import Conflict, Database, Work, query
+from cosmo_deerflow.store.database import Conflict, Database, Effort, Work, query
 from cosmo_deerflow.store.rows import SERVED, Credentials, Rows, decode, encode
 
 __all__ = ["Conflict", "JobStore", "NoRoom", "Texts"]
@@ -65,8 +65,9 @@ class JobStore(Rows):
     async def add(self, job: Job, previous: Job | None, texts: Texts = Texts(), max_runs: int | None = None) -> Job:
         """`previous` is the conversation's latest job, as it was read. Raises Conflict if that has changed, if
         the key is taken, or if the conversation is being erased."""
+        effort: Effort = "durable" if job.state == "queued" else "quick"
         try:
-            await self._write(self._add(job, previous, texts, max_runs), durable=job.state == "queued")
+            await self._write(self._add(job, previous, texts, max_runs), effort)
         except Refused:
             raise Conflict from None
         return job
@@ -78,11 +79,11 @@ class JobStore(Rows):
 
         Raises Refused, or LeaseLost if the change is an owner's and `by` is not the owner.
         """
-        durable = isinstance(change, jobs.Enqueue | jobs.Stop)
+        effort: Effort = "durable" if isinstance(change, jobs.Enqueue | jobs.Stop) else "quick"
         while True:
             moved = jobs.apply(job, change, by, self.now())
             try:
-                await self._write(self._save(job, moved, change, by, texts, max_runs), durable=durable)
+                await self._write(self._save(job, moved, change, by, texts, max_runs), effort)
                 return moved
             except Conflict:
                 fresh = await self.get(job.id)
@@ -111,7 +112,7 @@ class JobStore(Rows):
         find = f"""SELECT body FROM cosmo_jobs WHERE key_id = $4 AND {SERVED}
             UNION ALL SELECT NULL FROM cosmo_erased_keys WHERE key_id = $4 AND realm IN ($2, $3)"""
         for sender in dict.fromkeys([caller.sender, ""]):
-            for (body,) in await self.select(find, self.key_id(sender, key)):
+            for (body,) in await self.look_up(find, self.key_id(sender, key)):
                 return (decode(Job, body), False) if body else (None, True)
         return None, False
 
@@ -129,7 +130,7 @@ class JobStore(Rows):
 
     async def standing(self, caller: Caller) -> tuple[int, int]:
         """How many jobs the caller has running, and its tokens of today."""
-        return await self.database.read(self._standing(caller))
+        return await self.database.read(self._standing(caller), "quick")
 
     async def due(self) -> tuple[list[tuple[Job, float]], dict[str, float]]:
         """The jobs whose leases have passed, with when; and for each caller in the queue, since when it has waited."""
@@ -144,11 +145,11 @@ class JobStore(Rows):
         return [(decode(Job, body), lease) for body, lease in lapsed], {row[0]: row[1] for row in waiting}
 
     async def _one(self, condition: str, *arguments: object) -> Job | None:
-        rows = await self.select(f"SELECT body FROM cosmo_jobs WHERE {SERVED} AND {condition}", *arguments)
+        rows = await self.look_up(f"SELECT body FROM cosmo_jobs WHERE {SERVED} AND {condition}", *arguments)
         return decode(Job, rows[0][0]) if rows else None
 
-    async def _write(self, work: Writing, *, durable: bool) -> None:
-        for job_id, job in await self.database.write(work, durable=durable):
+    async def _write(self, work: Writing, effort: Effort) -> None:
+        for job_id, job in await self.database.write(work, effort):
             for listener in self.listeners:
                 listener(job_id, job)
 

@@ -8,7 +8,7 @@ import asyncpg
 
 from cosmo_deerflow.settings.common import shown
 from cosmo_deerflow.store import database
-from cosmo_deerflow.store.database import Conflict, Database, Row, T, Work
+from cosmo_deerflow.store.database import Conflict, Database, Effort, Row, T, Work
 
 POOL_SIZE = 8
 _SCHEMA_LOCK = 0x636F736D6F  # any number that all hosts agree on
@@ -42,7 +42,7 @@ class Postgres(Database):
     def _lock_schema(self) -> Work[None]:
         yield "SELECT pg_advisory_xact_lock($1)", _SCHEMA_LOCK
 
-    async def _run(self, work: Work[T], *, writes: bool, durable: bool = False) -> T:
+    async def _run(self, work: Work[T], effort: Effort, *, writes: bool) -> T:
         try:
             async with asyncio.timeout(2 * database.TIMEOUT_S), (await self._pool()).acquire() as connection:
                 try:

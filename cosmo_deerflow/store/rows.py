@@ -67,5 +67,9 @@ class Rows:
         """For a statement that has SERVED, and so counts its own arguments from `$4`."""
         return await self.database.read(query(statement, *self.served, *arguments))
 
+    async def look_up(self, statement: str, *arguments: object) -> Sequence[Row]:
+        """A `select` of one row, by an index."""
+        return await self.database.read(query(statement, *self.served, *arguments), "quick")
+
     async def change(self, statement: str, *arguments: object) -> Sequence[Row]:
         return await self.database.write(query(statement, *self.served, *arguments))

@@ -1,4 +1,8 @@
-"""SQLite, on a thread of its own. Writes that wait together share one commit."""
+"""SQLite. Quick work is done on the event loop, since a change of thread costs more than the work does.
+
+Whatever may wait has a thread of its own: a lock that another process holds, an fsync, and all other work. In both
+places, writes that wait together share one commit.
+"""
 
 import asyncio
 import functools
@@ -13,10 +17,12 @@ from typing import Any
 
 from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.store import database
-from cosmo_deerflow.store.database import Conflict, Database, T, Work
+from cosmo_deerflow.store.database import Conflict, Database, Effort, T, Work
 
 MEMORY = ":memory:"
 LEAST_VERSION = (3, 35)  # for RETURNING
+CHECKPOINT_EVERY = 100  # commits on the event loop
+_NEVER_WAIT = "PRAGMA busy_timeout = 0; PRAGMA wal_autocheckpoint = 0; PRAGMA synchronous = NORMAL"
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 # To close a file drops all of this process's locks on it, so none may be connected while one is being made.
 _MAKING = threading.Lock()
@@ -34,16 +40,10 @@ class _Call:
 
     work: Work[Any]
     writes: bool
-    durable: bool
+    effort: Effort
     future: asyncio.Future[Any]
     result: object = None
     error: Exception | None = None
-
-
-def _answer(calls: list[_Call]) -> None:
-    for call in calls:
-        if not call.future.done():
-            call.future.set_exception(call.error) if call.error else call.future.set_result(call.result)
 
 
 class Sqlite(Database):
@@ -54,24 +54,66 @@ class Sqlite(Database):
         self._connection: sqlite3.Connection | None = None
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._on_thread = 0  # calls. With none, the connection is the event loop's
+        self._quick_commits = 0  # since the last checkpoint
+        self._gathered: list[_Call] = []  # the quick writes of this turn of the event loop
 
     async def aclose(self) -> None:
         await super().aclose()
         if thread := self._thread:
             self._calls.put(None)
             self._thread, self._calls = None, queue.SimpleQueue()
+            self._on_thread += 1
             await asyncio.to_thread(thread.join)
+            self._on_thread -= 1
 
     def _lock_schema(self) -> Work[None]:
         yield from ()  # every write has the whole file
 
-    async def _run(self, work: Work[T], *, writes: bool, durable: bool = False) -> T:
+    async def _run(self, work: Work[T], effort: Effort, *, writes: bool) -> T:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
+        call = _Call(work, writes, effort, future)
+        if effort != "quick":
+            self._hand_over([call])
+        elif not writes:
+            self._do_at_once([call])
+        else:
+            if not self._gathered or self._gathered[0].future.get_loop() is not loop:
+                self._gathered = []
+                loop.call_soon(self._do_at_once, self._gathered)
+            self._gathered.append(call)
+        return await future
+
+    def _do_at_once(self, batch: list[_Call]) -> None:
+        """A batch that would have to wait goes to the thread."""
+        connection, writes = self._connection, batch[0].writes
+        self._gathered = [] if writes else self._gathered
+        if self._on_thread or not connection or (writes and self._quick_commits >= CHECKPOINT_EVERY):
+            return self._hand_over(batch)
+        try:
+            _begin(connection, writes)
+        except sqlite3.Error:
+            connection.rollback()
+            return self._hand_over(batch)
+        self._quick_commits += writes
+        try:
+            _finish(connection, batch)
+        except sqlite3.Error as error:
+            self._fail(batch, error)
+        _settle(batch)
+
+    def _hand_over(self, batch: list[_Call]) -> None:
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, args=[self._calls], name="job-store", daemon=True)
             self._thread.start()
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._calls.put(_Call(work, writes, durable, future))
-        return await future
+        self._on_thread += len(batch)
+        for call in batch:
+            self._calls.put(call)
+
+    def _answer(self, calls: list[_Call]) -> None:
+        self._on_thread -= len(calls)
+        _settle(calls)
 
     def _serve(self, calls: queue.SimpleQueue[_Call | None]) -> None:
         waiting: list[_Call | None] = []
@@ -81,7 +123,7 @@ class Sqlite(Database):
                 if batch := [call for call in waiting if call and call.writes is writes]:
                     self._do(batch)
                     with suppress(RuntimeError):  # the event loop has ended
-                        batch[-1].future.get_loop().call_soon_threadsafe(_answer, batch)
+                        batch[-1].future.get_loop().call_soon_threadsafe(self._answer, batch)
         if self._connection and self.name != MEMORY:
             self._connection.close()
             self._connection = None
@@ -89,21 +131,26 @@ class Sqlite(Database):
     def _do(self, batch: list[_Call]) -> None:
         try:
             connection = self._connection = self._connection or self._connect()
-            is_durable = any(call.durable for call in batch)
             try:
-                if is_durable:
+                connection.execute(f"PRAGMA busy_timeout = {database.TIMEOUT_S * 1000:.0f}")
+                connection.execute("PRAGMA wal_autocheckpoint = 1000")
+                if batch[0].writes and self._quick_commits >= CHECKPOINT_EVERY:
+                    # It comes before the write, since the first write after a checkpoint syncs the log's header.
+                    connection.execute("PRAGMA wal_checkpoint")
+                    self._quick_commits = 0
+                if any(call.effort == "durable" for call in batch):
                     connection.execute("PRAGMA synchronous = FULL")
-                connection.execute("BEGIN IMMEDIATE" if batch[0].writes else "BEGIN")
-                for call in batch:
-                    _attempt(connection, call)
-                connection.commit()
+                _begin(connection, batch[0].writes)
+                _finish(connection, batch)
             finally:
                 connection.rollback()
-                if is_durable:
-                    connection.execute("PRAGMA synchronous = NORMAL")
+                connection.executescript(_NEVER_WAIT)
         except (sqlite3.Error, OSError, BridgeError) as error:
-            for call in batch:
-                call.error = self._named(error)
+            self._fail(batch, error)
+
+    def _fail(self, batch: list[_Call], error: Exception) -> None:
+        for call in batch:
+            call.error = self._named(error)
 
     def _named(self, error: Exception) -> Exception:
         if isinstance(error, BridgeError):
@@ -135,6 +182,28 @@ class Sqlite(Database):
                     connection.close()
                     raise
                 time.sleep(0.01)
+
+
+def _settle(calls: list[_Call]) -> None:
+    for call in calls:
+        if not call.future.done():
+            call.future.set_exception(call.error) if call.error else call.future.set_result(call.result)
+
+
+def _begin(connection: sqlite3.Connection, writes: bool) -> None:
+    """Takes the transaction's lock, so that none of its statements will wait."""
+    connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+    if not writes:
+        connection.execute("PRAGMA schema_version")
+
+
+def _finish(connection: sqlite3.Connection, calls: list[_Call]) -> None:
+    try:
+        for call in calls:
+            _attempt(connection, call)
+        connection.commit()
+    finally:
+        connection.rollback()
 
 
 def _attempt(connection: sqlite3.Connection, call: _Call) -> None:

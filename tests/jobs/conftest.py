@@ -55,7 +55,7 @@ class Replica:
         """Cuts it off from the store, until the function that this gives is called."""
         database = self.neuron.service.runtime.database
 
-        async def away(work, **_):
+        async def away(*work, **_):
             raise database.failure("it is away")
 
         database._run = away

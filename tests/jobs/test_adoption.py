@@ -97,7 +97,7 @@ async def test_a_run_that_comes_after_its_start_was_given_up_is_cancelled_and_co
         while (await heir.jobs())[0]["tokens"] != spent:
             await asyncio.sleep(0.1)
     assert (await heir.ok(action="result", key="k"))["response"] == answer["response"] == "Done."
-    assert spent > answer["meta"]["total_usage"]["total_tokens"]
+    assert answer["meta"]["total_usage"]["total_tokens"] in (either.runs[0].totals["total_tokens"], spent)
     sending.cancel()
     await asyncio.wait([sending])
 

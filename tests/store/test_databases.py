@@ -135,6 +135,26 @@ async def test_a_locked_file_is_named_by_a_prompt_and_by_readyz_and_results_are_
         assert (await caller.ask("@tokens 2")).answer == words(2)
 
 
+async def test_a_write_waits_for_another_process_without_holding_up_the_event_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.store.database.TIMEOUT_S", 5)
+    store = await opened(f"sqlite:///{tmp_path}/jobs.db")
+    with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        asyncio.get_running_loop().call_later(0.05, other.rollback)
+        job = await store.add(new_job("j"), None)
+    assert await store.get("j") == job
+    await store.database.aclose()
+
+
+async def test_the_write_ahead_log_does_not_grow_with_the_jobs(tmp_path):
+    store, sizes = await opened(f"sqlite:///{tmp_path}/jobs.db"), []
+    for number in range(1200):
+        await store.add(new_job(f"j{number}", f"t{number}"), None)
+        sizes.append((tmp_path / "jobs.db-wal").stat().st_size)
+    assert sizes[-1] < 2 * sizes[300]
+    await store.database.aclose()
+
+
 async def test_a_disk_that_takes_no_more_starts_no_run(standin, start_host, nats_server):
     host = await start_host(standin)
     async with calling(nats_server.url) as caller:
