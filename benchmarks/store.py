@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import click
 import uvloop
+from msgspec import structs
 from pydantic import SecretStr
 
 from benchmarks import report, rig
@@ -63,7 +64,7 @@ async def _adoption_s(store: JobStore, like: Job) -> float:
     """Finding a lapsed lease and taking it. The job is the token's, so that the store's host leaves it alone."""
     job_id = ids.job_id_of(ids.new_key())
     where = replace(like.conversation, thread_id=job_id, user="user")
-    await store.add(replace(like, id=job_id, conversation=where, key=None, state="running", version=0), None)
+    await store.add(structs.replace(like, id=job_id, conversation=where, key=None, state="running", version=0), None)
     await asyncio.sleep(0.002)  # SQLite's clock counts milliseconds
     began = time.perf_counter()
     [(job, lease)], _ = await store.due()

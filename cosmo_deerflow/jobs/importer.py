@@ -10,7 +10,9 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cosmo_deerflow.concurrency import NamedLocks
 from cosmo_deerflow.errors import BridgeError, GatewayError, NotFound, RunCancelled
@@ -404,7 +406,7 @@ class Importer:
         if found.is_waiting:
             return await self._waiting(job, found, schema)
         noted = record.error if record and (not last or last.id == record.counted) else None
-        noted = noted and replace(noted, is_stop=noted.code == RunCancelled.code)
+        noted = noted and _as_imported(noted)
         if not last:
             return _ended(job, noted or STOPPED), Texts()
         is_stopped = thread.metadata.get(released.STOPPED) == last.id
@@ -416,7 +418,7 @@ class Importer:
             return job, Texts(Prompt(schema=schema))
         output = await self.recorder.record(job, reader, verdict, last.info)
         progress, error = reader.progress(job, last.info), Failure.of(verdict.error) if verdict.error else None
-        error = noted or (error and replace(error, is_stop=error.code == RunCancelled.code))
+        error = noted or (error and _as_imported(error))
         job = replace(job, usage=progress.usage, total_usage=progress.total_usage)
         return _ended(job, error, output.question is not None), Texts(Prompt(schema=schema), output)
 
@@ -487,3 +489,8 @@ def _ended(job: Job, error: Failure | None, asks: bool = False) -> Job:
 def _is_only_a_key(thread: Thread) -> bool:
     record = records.read(KeyRecord, thread.metadata, records.KEY)
     return record is not None and record.locator != thread.conversation.locator
+
+
+def _as_imported(error: Failure) -> Failure:
+    """Who interrupted a run is not known, so it counts as stopped."""
+    return Failure(error.code, error.cause, error.recoverable, is_stop=error.code == RunCancelled.code)

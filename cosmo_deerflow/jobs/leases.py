@@ -5,8 +5,9 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import replace
 from typing import Self
+
+from msgspec.structs import replace
 
 from cosmo_deerflow.concurrency import Limiter, timed_out
 from cosmo_deerflow.errors import BridgeError, ShuttingDown, StoreFailed

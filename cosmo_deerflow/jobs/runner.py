@@ -10,8 +10,10 @@ Any step can be left at any moment: the row says enough for another host to go o
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+
+from msgspec.structs import replace
 
 from cosmo_deerflow.concurrency import InFlight, Shutdown, Ticket, timed_out
 from cosmo_deerflow.errors import (

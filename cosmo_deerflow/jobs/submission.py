@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import structs
+
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.concurrency import BackgroundTasks, InFlight, Shutdown, draining
 from cosmo_deerflow.errors import BridgeError, Busy, ShuttingDown
@@ -172,13 +174,13 @@ class Submission:
 
     async def _write(self, turn: Turn, state: Literal["queued", "running"]) -> None:
         self._turn, lease, request = turn, self._lease, self.request
-        run, most = replace(turn.job.run, deadline=self.deadline), self.quotas.max_runs(turn.job.caller)
+        run, most = structs.replace(turn.job.run, deadline=self.deadline), self.quotas.max_runs(turn.job.caller)
         if turn.previous and turn.previous.id == turn.job.id:
             return await lease.take(turn.previous, Reopen(turn.previous.run, run, state), max_runs=most)
         # On a new thread nothing comes between the row and the start request, so one write does for both.
         is_ready = not (turn.previous or turn.listed != [] or turn.key_record or request.attachments or request.objects)
         sent = lease.now() if is_ready and state == "running" else None
-        job = replace(turn.job, state=state, run=run, owner=lease.owner, tentative=True, sent=sent)
+        job = structs.replace(turn.job, state=state, run=run, owner=lease.owner, tentative=True, sent=sent)
         await lease.add(job, turn.previous, Texts(turn.prompt if sent else None), most)
 
     async def _on_accepted(self) -> None:

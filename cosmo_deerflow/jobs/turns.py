@@ -3,7 +3,9 @@
 import asyncio
 import json
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import BridgeError, BudgetExceeded
@@ -57,7 +59,7 @@ class Planner:
             thread, record = await self._claim(caller, request.key, job_id, where, prints)
             where, is_new = (where, is_new) if where else (thread.conversation, thread.is_new)
             job_id, key = record.job, Key(request.key, prints, thread.conversation)
-            stale_record = None if thread.metadata.get(records.KEY) == records.dump(record) else record
+            stale_record = None if records.read(KeyRecord, thread.metadata, records.KEY) == record else record
         assert where
         listed = [] if is_new else await self.importer.sync(where)
         previous = None if is_new else await self.store.latest(where.thread_id)

@@ -4,8 +4,11 @@ A host that works on a job owns it, under a lease. A new job, an answer and a re
 run starts or the queue takes them: if DeerFlow refuses the run, they are undone, and no event has told of them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, error_for
 from cosmo_deerflow.model.ids import Handle
@@ -59,8 +62,7 @@ STOPPED = Failure("RUN_CANCELLED", "The job was stopped: it was cancelled before
 MOVED_ON = Failure.of(AlreadyAnswered("That question was already answered, or its conversation has moved on"))
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(Struct, frozen=True, omit_defaults=True):
     """One run of a job, as it is planned. DeerFlow keeps a copy as the run's metadata, to outlive the store."""
 
     tag: str  # the job's id and the run's number. It finds the run if the request that started it got no answer
@@ -93,8 +95,7 @@ class Run:
     v: Literal[1] = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(Struct, frozen=True):
     """What a caller asked for, through all its runs. `run` is the latest, and `run_id` its id once it exists."""
 
     id: str

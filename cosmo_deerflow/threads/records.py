@@ -1,11 +1,10 @@
 """What we keep in DeerFlow's metadata, so that jobs can be found without the store. See docs/architecture.md."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import JsonValue, TypeAdapter, ValidationError
+from msgspec import Struct, ValidationError, convert, to_builtins
+from pydantic import JsonValue
 
 from cosmo_deerflow.errors import GatewayError
 
@@ -21,8 +20,7 @@ Metadata = dict[str, JsonValue]
 R = TypeVar("R")
 
 
-@dataclass(frozen=True, slots=True)
-class ThreadRecord:
+class ThreadRecord(Struct, frozen=True, omit_defaults=True):
     """The conversation that a thread holds."""
 
     locator: str
@@ -31,8 +29,7 @@ class ThreadRecord:
     v: Literal[1] = 1
 
 
-@dataclass(frozen=True, slots=True)
-class KeyRecord:
+class KeyRecord(Struct, frozen=True, omit_defaults=True):
     """A key's job, and the locator of its conversation. The key is taken once that job is stored or has a run."""
 
     job: str
@@ -43,24 +40,17 @@ class KeyRecord:
     v: Literal[1] = 1
 
 
-@functools.cache
-def _adapter(shape: type) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
-
-
-def dump(record: object) -> Metadata:
+def dump(record: Struct) -> Metadata:
     """Defaults are left out: DeerFlow repeats a run's metadata with each token."""
-    shape: type = type(record)
-    return {"v": 1, **_adapter(shape).dump_python(record, mode="json", exclude_defaults=True)}
+    return {"v": 1, **to_builtins(record)}
 
 
 def read(shape: type[R], metadata: Mapping[str, object], key: str = MAIN) -> R | None:
     if metadata.get(key) is None:
         return None
     try:
-        record: R = _adapter(shape).validate_python(metadata[key])  # type: ignore[arg-type]
+        return convert(metadata[key], shape)
     except ValidationError as error:
         raise GatewayError(
             "DeerFlow holds metadata that this release cannot read: upgrade cosmo-deerflow on this host"
         ) from error
-    return record

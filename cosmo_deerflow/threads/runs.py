@@ -1,7 +1,9 @@
 """A thread's runs, each with the job that it belongs to."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.wire import RunInfo, unix_time

@@ -1,6 +1,6 @@
 """The request that starts a job's planned run, made from where its thread stands."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cosmo_deerflow.gateway import request
 from cosmo_deerflow.gateway.client import Gateway

@@ -1,7 +1,9 @@
 """Version 1 of what users keep: keys, handles and metadata. These values must open in every release."""
 
+import json
+
+import msgspec
 import pytest
-from pydantic import TypeAdapter
 
 from cosmo_deerflow.errors import GatewayError
 from cosmo_deerflow.jobs import released
@@ -42,7 +44,9 @@ VERSION_1 = [
 
 @pytest.mark.parametrize(("shape", "stored"), VERSION_1)
 def test_a_version_1_record_opens_whole(shape, stored):
-    opened = TypeAdapter(shape).dump_python(records.read(shape, {records.MAIN: stored}), mode="json")
+    record = records.read(shape, {records.MAIN: stored})
+    fields = msgspec.structs.asdict(record) if isinstance(record, msgspec.Struct) else record
+    opened = json.loads(msgspec.json.encode(fields))
     assert {name: opened[name] for name in stored} == stored
 
 

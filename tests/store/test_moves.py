@@ -5,11 +5,11 @@ import itertools
 import secrets
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from cosmo_deerflow.model import jobs
 from cosmo_deerflow.model.jobs import Failure, Progress, Refused
