@@ -17,6 +17,7 @@ from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.client.pacer import pacing
 from cosmo_deerflow.client.results import JobResult, T
 from cosmo_deerflow.client.transport import Transport, checked, expect
+from cosmo_deerflow.client.typed import schema_of
 from cosmo_deerflow.client.uploads import FileInput, checked_uploads
 from cosmo_deerflow.errors import BadInput, BridgeError, nearest, quoted
 from cosmo_deerflow.model.requests import (
@@ -77,7 +78,7 @@ def _check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
 def _adapter(output: type[T] | None) -> tuple[TypeAdapter[T] | None, Schema | None]:
     try:
         adapter = None if output is None else TypeAdapter(output)
-        return adapter, adapter.json_schema() if adapter else None
+        return adapter, schema_of(adapter) if adapter else None
     except PydanticUserError:
         raise BadInput(f"output must be a type that pydantic can describe in JSON, not {quoted(output)}") from None
 

@@ -10,9 +10,8 @@ from functools import partial
 from typing import Generic, TypeVar, cast
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
-from pydantic_core import to_json
 
-from cosmo_deerflow.client import pieces
+from cosmo_deerflow.client import pieces, typed
 from cosmo_deerflow.client.files import ResultFile
 from cosmo_deerflow.client.follower import Follower, JobProgress, OnProgress
 from cosmo_deerflow.client.pacer import Pacer
@@ -24,6 +23,7 @@ from cosmo_deerflow.errors import (
     BadOutput,
     BridgeError,
     Busy,
+    KeyConflict,
     RunCancelled,
     TimedOut,
     TooLarge,
@@ -32,11 +32,13 @@ from cosmo_deerflow.errors import (
 from cosmo_deerflow.model.questions import Question
 from cosmo_deerflow.model.requests import FileRequest, Reply, Request, ResultRequest, RunRequest, StopRequest
 from cosmo_deerflow.model.results import Answer, Detached, Result, Stopped, TextPiece
+from cosmo_deerflow.usage import Usage
 
 D = TypeVar("D")
 ReplyValue = str | int | float | bool | Mapping[str, object]
 """Text, an option or its number, or a form's values."""
 OnQuestion = Callable[[Question], ReplyValue | Awaitable[ReplyValue | None] | None]
+MAX_REPAIRS = 2  # of data that fits its schema, and that `output` refuses
 MAX_QUESTIONS = 100  # that `on_question` answers in a row: a model may never stop asking
 
 
@@ -89,10 +91,13 @@ class Job(Generic[T]):
         self._follower = follower
         self._watcher = watcher
         self._output = output
-        self._schema = prompt.request.output_schema if prompt else output.json_schema() if output else None
+        self._schema = prompt.request.output_schema if prompt else typed.schema_of(output) if output else None
         self._prompt = prompt
         self._is_attached = prompt is not None and not prompt.request.detach
         self._latest: Answer | None = None
+        self._terms = prompt.request if prompt else RunRequest()
+        self._repairs_left = MAX_REPAIRS
+        self._repair: Job[T] | None = None  # the follow-up, if `output` refused this job's data
 
     def __repr__(self) -> str:
         return f"Job(id={self.id!r}, key={self.key!r})"
@@ -146,6 +151,8 @@ class Job(Generic[T]):
 
     async def stop(self) -> StopResult:
         """Cancels the job, whether it is queued, running or asking."""
+        if self._repair:
+            return await self._repair.stop()
         stopped = expect(Stopped, await self._follower.send(StopRequest(await self._follower.ref())))
         return StopResult(stopped.stopped, stopped.usage)
 
@@ -203,7 +210,10 @@ class Job(Generic[T]):
             if answer is None:
                 raise InputRequired(self, turn.question, self._result(turn, None), turn.ids.run_id)
             turn = await self._reply(watcher, answer)
-        return self._result(turn, self._data(turn))
+        try:
+            return self._result(turn, cast(T, typed.validated(self._output, turn.data)))
+        except ValidationError as error:  # such as a validator of the type's own, which no schema can tell
+            return await self._repaired(turn, error, watcher)
 
     async def _reply(
         self, watcher: Watcher, answer: ReplyValue, run_id: str | None = None, files: Iterable[FileInput] = ()
@@ -216,13 +226,10 @@ class Job(Generic[T]):
         result = await self._send(checked(request), on_event, checked_uploads(files))
         return await self._fetch(watcher) if isinstance(result, Detached) else expect(Answer, result)
 
-    def _data(self, answer: Answer) -> T:
-        value = answer.data.value if answer.data else None
-        if self._output is None:
-            return cast(T, value)
-        try:
-            return self._output.validate_json(to_json(value))
-        except ValidationError as error:  # such as a validator of the type's own, which no schema can tell
+    async def _repaired(self, answer: Answer, error: ValidationError, watcher: Watcher) -> JobResult[T]:
+        """Asks again in the job's conversation. Whoever collects the job derives the same key, and pays nothing."""
+        request = typed.repair_request(self._terms, self._schema, answer, error) if self._repairs_left else None
+        if request is None:
             problem = first_problem(error) if answer.data else "the job was started with no schema"
             raise BadOutput(
                 f"The answer does not fit `output`: {problem}",
@@ -230,6 +237,21 @@ class Job(Generic[T]):
                 conversation=answer.ids.conversation,
                 usage=answer.total_usage,
             ).then("Its text is kept: job(handle).result() gives it") from None
+        if self._repair is None:
+            follower = Follower(self._follower.transport, key=request.key)
+            self._repair = Job(follower, watcher, self._output, Prompt(request))
+            self._repair._repairs_left = self._repairs_left - 1
+        try:
+            try:
+                result = await self._repair._follow(watcher)
+            except KeyConflict:  # another caller has worded it otherwise
+                result = await self._repair._follow(watcher)
+        except BridgeError as failure:
+            failure.usage = answer.total_usage + (failure.usage or Usage())
+            if not self._repair.handle:
+                self._repair = None
+            raise
+        return typed.merged(self._result(answer, None), result)
 
     def _result(self, answer: Answer, data: D) -> JobResult[D]:
         fetch = partial(pieces.file_piece, self._follower, answer.ids.handle)

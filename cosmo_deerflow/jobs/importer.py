@@ -414,6 +414,8 @@ class Importer:
             return replace(job, stop="if_running" if is_stopped else None), Texts(Prompt(schema=schema))
         reader = TurnReader(self._accounts, self.settings)
         verdict = await reader.judge(job, schema, None, is_over=True)
+        if record and record.state == "completed" and last.id == record.counted:
+            verdict = await released.as_completed(verdict, schema)
         if verdict.remedy and is_last and now < run.deadline and not (noted or is_stopped):
             return job, Texts(Prompt(schema=schema))
         output = await self.recorder.record(job, reader, verdict, last.info)

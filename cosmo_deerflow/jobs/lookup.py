@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+import msgspec
+
+from cosmo_deerflow import schemas
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import BadInput, KeyConflict, NotFound, Unreachable
 from cosmo_deerflow.jobs.importer import Importer
@@ -16,6 +21,8 @@ from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.jobs import JobStore
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads.catalog import run_options
+
+_ENCODER = msgspec.json.Encoder(order="sorted")
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,29 +109,50 @@ class Lookup:
         return ids.digest("ask", self.store.scope, context.caller.sender, context.trace_id, reference, chars=24)
 
 
-def check_same(job: Job, fingerprints: tuple[str, ...]) -> None:
-    if job.key and set(job.key.fingerprints).isdisjoint(fingerprints):
+@dataclass(frozen=True, slots=True)
+class Fingerprints:
+    """Two requests are the same if they share one of `wholes`. `parts` are `NAME:HASH`, and tell where two differ."""
+
+    wholes: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
+
+
+def check_same(job: Job, prints: Fingerprints) -> None:
+    if job.key and set(job.key.fingerprints).isdisjoint(prints.wholes):
+        names = dict.fromkeys(part.partition(":")[0] for part in prints.parts)
+        same = {part.partition(":")[0] for part in set(prints.parts).intersection(job.key.parts)}
+        others = [name for name in names if name not in same] or list(names)
+        which = (" and " if same and len(same) < len(names) else " or ").join(others)
         raise KeyConflict(
-            "That key was used for another request: its prompt, files, conversation, mode, model, assistant "
-            "or output_schema differ. Send the same request, or use a new key"
+            f"That key was used for another request, which differs in its {which}. Send the same one, or use a new key"
         )
 
 
-async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucket | None) -> tuple[str, ...]:
-    """Two requests are the same if they share one of these.
-
-    An object counts by its content, which may have been uploaded again, and by its name, since it is deleted
-    once it is used. A default counts as chosen, and as left out, since it may have changed.
+async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucket | None) -> Fingerprints:
+    """An object counts by its content, which may have been uploaded again, and by its name, since it is deleted
+    once it is used. A default counts as chosen, and as left out, since it may have changed. A schema counts as it is
+    written, which is all that 0.2.0 stored, and by what it means.
     """
     attached = [(file.filename, hashlib.sha256(file.data).hexdigest()) for file in request.attachments]
-    variants = [[*attached, *((stored.filename, stored.object) for stored in request.objects)]]
+    variants = [sorted([*attached, *((stored.filename, stored.object) for stored in request.objects)])]
     if request.objects and bucket:
-        variants.append(
-            [*attached, *[(it.filename, await bucket.digest(it.object) or it.object) for it in request.objects]]
-        )
-    asked = [request.prompt, list(map(asdict, request.history)), request.conversation, request.output_schema]
-    same, options = ids.digest(json.dumps(asked, sort_keys=True)), run_options(request, settings)
+        digests = [(it.filename, await bucket.digest(it.object) or it.object) for it in request.objects]
+        variants.append(sorted([*attached, *digests]))
+    history, schema, options = list(map(asdict, request.history)), request.output_schema, run_options(request, settings)
+    meaning = schema and schemas.canonical(schemas.unwrapped(schema))
+    asked = {
+        ids.digest(json.dumps([request.prompt, history, request.conversation, each], sort_keys=True))
+        for each in ([schema] if meaning == schema else [schema, meaning])
+    }
     choices = [[request.mode, request.model, request.assistant], [options.mode, options.model, options.assistant]]
-    return tuple(
-        sorted({ids.digest(same, json.dumps([sorted(files), chosen])) for files in variants for chosen in choices})
-    )
+    wholes = {ids.digest(one, json.dumps([files, chosen])) for one in asked for files in variants for chosen in choices}
+    parts: dict[str, Sequence[object]] = {
+        "prompt": [request.prompt],
+        "history": [history],
+        "files": variants,
+        "conversation": [request.conversation],
+        "output_schema": [meaning],
+        **dict(zip(("mode", "model", "assistant"), zip(*choices, strict=True), strict=True)),
+    }
+    hashed = (f"{name}:{zlib.crc32(_ENCODER.encode(value)):x}" for name, values in parts.items() for value in values)
+    return Fingerprints(tuple(sorted(wholes)), tuple(dict.fromkeys(hashed)))

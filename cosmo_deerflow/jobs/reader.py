@@ -84,7 +84,9 @@ class TurnReader:
             return Verdict(outcome, found)
         misfit = BadOutput(f"The answer does not fit output_schema: {found.problem}")
         remedy: Literal["repair"] | None = "repair" if job.run.repairs < MAX_REPAIRS else None
-        return Verdict(outcome, None, misfit, remedy, schemas.repair_prompt(wanted, found))
+        return Verdict(
+            outcome, None, misfit, remedy, f"{schemas.correction(found.problem)} {schemas.instruction(wanted)}"
+        )
 
     async def salvage(self, job: Job) -> Outcome | None:
         """What a run that was stopped or failed had written."""

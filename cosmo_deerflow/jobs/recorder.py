@@ -1,6 +1,5 @@
 """Makes the record of a turn that has ended: its text, its checked sources, and a copy of its files."""
 
-import json
 import secrets
 from dataclasses import dataclass, replace
 
@@ -51,7 +50,7 @@ class Recorder:
         cited = sources.cited_in(outcome.answer, data.value if data else None, documents)
         seen = await self.note_seen(job, reader, wanted=bool(cited))
         checked = await sources.checked(gateway, where.thread_id, cited, seen)
-        question, stored_data = None if verdict.error else outcome.question, json.dumps(data.value) if data else None
+        question, stored_data = None if verdict.error else outcome.question, data.text if data else None
         title, tools = outcome.title or await self.conversations.title(where), tuple(reader.tools.values())
         return Output(outcome.answer, question, stored_data, title, checked, tuple(presented), tools)
 

@@ -1,5 +1,6 @@
 """What 0.1.0 and 0.2.0 kept in DeerFlow's threads in place of a job store. Only the importer reads it."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,13 +9,15 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import GatewayError
 from cosmo_deerflow.gateway.client import Gateway
+from cosmo_deerflow.jobs.reader import Verdict
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.jobs import Failure, Step
 from cosmo_deerflow.model.requests import ChatMessage, RunOptions
-from cosmo_deerflow.model.results import JobState
+from cosmo_deerflow.model.results import JobState, Misfit
 from cosmo_deerflow.threads import records
 from cosmo_deerflow.threads.runs import ListedRun
 from cosmo_deerflow.usage import Usage
@@ -152,3 +155,11 @@ def waiting_thread(scope: str, job_id: str) -> str:
 async def waiting_prompt(holder: Gateway, scope: str, job_id: str) -> WaitingPrompt | None:
     piece = await holder.download(waiting_thread(scope, job_id), "/mnt/user-data/uploads/prompt.json", 0, 1 << 32)
     return msgspec.json.decode(piece.data, type=WaitingPrompt) if piece else None
+
+
+async def as_completed(verdict: Verdict, schema: str | None) -> Verdict:
+    """0.2.0 asked less of an answer, and a job that it completed keeps the one that its caller was given."""
+    if not (verdict.outcome and verdict.error):
+        return verdict
+    data = await schemas.read_last(json.loads(schema), verdict.outcome.answer) if schema else None
+    return verdict if isinstance(data, Misfit) else Verdict(verdict.outcome, data)

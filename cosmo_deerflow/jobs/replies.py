@@ -1,6 +1,5 @@
 """What a job's caller is told, from its record: its answer or question, its files, or its error and the way on."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -44,7 +43,7 @@ class Replies:
         for _, error in problems:
             if not isinstance(error, NotFound):
                 raise error
-        data = None if output.data is None else Data(json.loads(output.data))
+        data = None if output.data is None else Data.of(output.data)
         files = await self._inline(output, context)
         facts = output.title, job.usage, job.total_usage, files, tuple(name for name, _ in problems), output.sources
         return Answer(job.ids, output.text, output.question, data, *facts)

@@ -12,7 +12,7 @@ from cosmo_deerflow.errors import BridgeError, Busy, ShuttingDown
 from cosmo_deerflow.gateway.launch import busy
 from cosmo_deerflow.gateway.names import needs_conversion
 from cosmo_deerflow.jobs.follower import Follower, started
-from cosmo_deerflow.jobs.lookup import Asked
+from cosmo_deerflow.jobs.lookup import Asked, Fingerprints
 from cosmo_deerflow.jobs.quotas import Quotas
 from cosmo_deerflow.jobs.runner import Runner
 from cosmo_deerflow.jobs.session import SessionLock
@@ -54,12 +54,12 @@ class Submission:
         self._lease = self.runner.lease
         self._is_stored, self._is_settled = asyncio.Event(), asyncio.Event()
         self._has_waited = self._has_turn = False
-        self._prints: tuple[str, ...] = ()
+        self._prints = Fingerprints()
         self._turn: Turn | None = None
         self._task: asyncio.Task[None] | None = None
         self._error: Exception | None = None
 
-    async def begin(self, prints: tuple[str, ...] = (), failed: Job | None = None) -> None:
+    async def begin(self, prints: Fingerprints = Fingerprints(), failed: Job | None = None) -> None:
         """Returns once the job has a row, or the work has ended. `prints` are the fingerprints of a keyed request,
         and `failed` is its key's job, if that is to be retried."""
         self._prints, self.failed, self._task = prints, failed, self.tasks.spawn(self._work())

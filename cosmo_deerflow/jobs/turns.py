@@ -11,7 +11,7 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import BridgeError, BudgetExceeded
 from cosmo_deerflow.gateway.launch import LOOK_EVERY_S, busy, thread_gone
 from cosmo_deerflow.jobs.importer import Importer
-from cosmo_deerflow.jobs.lookup import Asked
+from cosmo_deerflow.jobs.lookup import Asked, Fingerprints
 from cosmo_deerflow.model import ids, questions
 from cosmo_deerflow.model.jobs import MOVED_ON, Conversation, Job, Key, Run, new_job, tag_of
 from cosmo_deerflow.model.requests import Caller, RunRequest
@@ -51,14 +51,14 @@ class Planner:
     threads: Threads
     importer: Importer
 
-    async def plan(self, request: RunRequest, caller: Caller, asked: Asked | None, prints: tuple[str, ...]) -> Turn:
+    async def plan(self, request: RunRequest, caller: Caller, asked: Asked | None, prints: Fingerprints) -> Turn:
         """`prints` are a keyed request's fingerprints. Raises Busy while the conversation has a job under way."""
         where, is_new = (asked.job.conversation, False) if asked else await self._open(request, caller)
         job_id, key, stale_record = ids.job_id_of(secrets.token_hex(16)), None, None
         if request.key is not None:
-            thread, record = await self._claim(caller, request.key, job_id, where, prints)
+            thread, record = await self._claim(caller, request.key, job_id, where, prints.wholes)
             where, is_new = (where, is_new) if where else (thread.conversation, thread.is_new)
-            job_id, key = record.job, Key(request.key, prints, thread.conversation)
+            job_id, key = record.job, Key(request.key, prints.wholes, thread.conversation, prints.parts)
             stale_record = None if records.read(KeyRecord, thread.metadata, records.KEY) == record else record
         assert where
         listed = [] if is_new else await self.importer.sync(where)

@@ -39,6 +39,7 @@ class Key:
     text: str
     fingerprints: tuple[str, ...]
     thread: Conversation
+    parts: tuple[str, ...] = ()  # short hashes of the request's parts. An imported job has none
 
 
 @dataclass(frozen=True, slots=True)

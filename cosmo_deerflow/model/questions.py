@@ -188,11 +188,10 @@ def read_answer(question: Question, reply: JsonValue, *, numbered: bool = False)
         if isinstance(reply, str):
             return reply
     # Imported late: it costs an idle host several MiB, and only forms need it.
-    from jsonschema import Draft202012Validator as Validator
+    from jsonschema_rs import Draft202012Validator as Validator
 
-    validator = Validator(response_schema(question), format_checker=Validator.FORMAT_CHECKER)
-    if problem := next(validator.iter_errors(reply), None):
-        where = "".join(f"{part}: " for part in problem.absolute_path)
+    if problem := next(Validator(response_schema(question), validate_formats=True).iter_errors(reply), None):
+        where = "".join(f"{part}: " for part in problem.instance_path)
         raise BadInput(f"The answer does not fit the question's response_schema: {where}{problem.message}")
     return reply
 

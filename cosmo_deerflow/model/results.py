@@ -1,10 +1,12 @@
 """What a request gives."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import JsonValue
 
+from cosmo_deerflow.model import json_text
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.questions import Question
 from cosmo_deerflow.usage import Usage
@@ -47,9 +49,29 @@ class JobIds:
 
 @dataclass(frozen=True, slots=True)
 class Data:
-    """A value that fits `output_schema`. It is wrapped, since null may be one."""
+    """A value that fits `output_schema`. It is wrapped, since null may be one.
+
+    If it has numbers with more digits than a float holds, `value` has them rounded, and `exact` is its JSON.
+    """
 
     value: JsonValue
+    exact: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        value, exact = json.loads(text, strict=False), json_text.to_text(json_text.parse(text))
+        return cls(value, None if json_text.to_text(value) == exact else exact)
+
+    @property
+    def text(self) -> str:
+        return self.exact or json_text.to_text(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Misfit:
+    """Why a value does not fit a schema, in one line that a model can act on."""
+
+    problem: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -169,7 +169,8 @@ class ChunkWriter:
         summary: dict[str, object] = {"answer": spans}
         if "job_id" in meta and "data" in rest:
             self.bare, summary = True, {"data": spans, "response": response}
-            response = _json_text(rest.pop("data"))
+            data = rest.pop("data")
+            response = str(meta.get("exact_data") or _json_text(data))
         yield from self._complete(response, spans, lost_signals)
         if rest:
             summary["output"] = True

@@ -57,6 +57,7 @@ class _Meta(BaseModel):
     artifacts: list[_Artifact] = []
     missing_files: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
+    exact_data: str | None = None
     stopped: bool = False
     offset: int = 0
     size: int = 0
@@ -136,6 +137,8 @@ def _write_answer(answer: Answer) -> Json:
     if question := answer.question:
         context = questions.structure(question) | meta | {"response": answer.text}
         return {"__clarification__": True, "question": question.question, "context": context}
+    if answer.data and answer.data.exact:
+        meta["exact_data"] = answer.data.exact
     return {"response": answer.text, "meta": meta, **({"data": answer.data.value} if answer.data else {})}
 
 
@@ -170,7 +173,7 @@ def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) ->
         ids,
         text,
         question=questions.from_payload(dict(reply)) if "question" in reply else None,
-        data=Data(reply["data"]) if "data" in reply else None,
+        data=Data(reply["data"], meta.exact_data) if "data" in reply else None,
         title=meta.title,
         usage=meta.usage,
         total_usage=meta.total_usage,

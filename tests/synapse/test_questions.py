@@ -61,9 +61,9 @@ def test_a_form_reads_the_same_however_it_is_typed(reply):
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        ("days: 3", "'city' is a required"),
-        ("city: Oslo\ndays: many", "days: 'many'"),
-        ("city: Oslo\ncabin: first", "cabin: 'first'"),
+        ("days: 3", '"city" is a required'),
+        ("city: Oslo\ndays: many", 'days: "many"'),
+        ("city: Oslo\ncabin: first", 'cabin: "first"'),
         ("city: Oslo\nstart: 01/02/2027", "start:"),
         ("city: Oslo\ncity: Rome", "twice"),
         ("cty: Oslo\ndays: 3", "names no field"),

@@ -4,9 +4,10 @@ import asyncio
 import json
 import secrets
 import uuid
+from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, HttpUrl, NaiveDatetime, field_validator
 
 from cosmo_deerflow import BridgeError, Client
 from tests.harness.callers import attached, code_of, dispatch, inline, output_of
@@ -61,7 +62,7 @@ async def test_a_detached_job_is_repaired_and_collected_by_its_key(client):
     first = await client.job(job.handle, output=Unit).result(on_question=lambda question: "The first")
     again = await client.run(prompt, output=Unit, key=key)
     assert first.data == again.data == Unit(**ACME) and first.usage == again.usage
-    with pytest.raises(BridgeError) as raised:
+    with pytest.raises(BridgeError, match=r"differs in its output_schema\.") as raised:
         await client.run(prompt, output=list[Unit], key=key)
     assert raised.value.code == "KEY_CONFLICT"
 
@@ -78,6 +79,63 @@ async def test_client_can_read_the_text_of_an_answer_that_never_fitted(client):
 )
 async def test_any_json_type_can_be_asked_for(client, output, text, data):
     assert (await client.run(play({"text": text}), output=output)).data == data
+
+
+class Deal(BaseModel):
+    amount: Decimal = Decimal(0)
+    site: HttpUrl | None = None
+    signed: NaiveDatetime | None = None
+    parties: int = 2
+
+    @field_validator("parties")
+    @classmethod
+    def _are_several(cls, parties):
+        assert parties > 1, "a deal takes two"
+        return parties
+
+
+async def test_every_caller_gets_every_digit(client, caller, orchestrator):
+    prompt = play({"text": '{"amount": 1234567890123456.78, "signed": "2026-03-01T09:30:00"}'})
+    exact, plain = Decimal("1234567890123456.78"), {"additionalProperties": True}
+    assert (await client.run(prompt, output=Deal)).data.amount == exact
+    assert (await client.run(prompt, output_schema=plain)).data["amount"] == exact
+    assert json.loads((await caller.ask(prompt, output_schema=plain)).answer, parse_float=Decimal)["amount"] == exact
+    assert (
+        str(exact) in output_of(await dispatch(orchestrator, prompt=prompt, output_schema=plain))["meta"]["exact_data"]
+    )
+
+
+async def test_what_a_validator_refuses_is_repaired_once_for_all_who_collect_the_job(client, gateway):
+    path = "/mnt/user-data/outputs/a.md"
+    writes = {"calls": [["write_file", {"description": "write", "path": path, "content": "# Deal"}]]}
+    presents = {"calls": [["present_files", {"filepaths": [path]}]]}
+    replies = ({"text": text} for text in ('{"site": "ftp://a.example"}', '{"parties": 1}', '{"parties": 3}'))
+    prompt = play(writes, presents, *replies)
+    first = await client.run(prompt, output=Deal, key=(key := str(uuid.uuid4())))
+    again = await client.run(prompt, output=Deal, key=key)
+    collected = await client.job(first.handle, output=Deal).result()
+    assert first.data == again.data == collected.data == Deal(parties=3)
+    assert first.usage == again.usage == collected.usage and first.usage.input_tokens >= 500
+    assert await first.files["a.md"].read() == b"# Deal"
+    assert "a deal takes two" in (await client.run("@history", conversation=first.conversation)).text
+
+
+@pytest.mark.parametrize(("budget", "calls"), [(None, 3), (100, 1)])
+async def test_a_validator_gets_two_repairs_at_most_and_none_past_the_budget(client, budget, calls):
+    with pytest.raises(BridgeError, match="a deal takes two") as raised:
+        await client.run(play({"text": '{"parties": 1}'}), output=Deal, token_budget=budget)
+    assert raised.value.code == "BAD_OUTPUT" and calls <= raised.value.usage.input_tokens // 100 <= calls + 1
+
+
+async def test_the_order_of_an_enum_is_no_conflict_and_a_conflict_names_its_part(orchestrator):
+    def schema(order):
+        return {"properties": {"a": {"enum": list(order)}, "b": {}}, "required": list(order)}
+
+    request = {"prompt": play({"text": '{"a": "b", "b": 1}'}), "key": secrets.token_hex(4)}
+    first, again = [await dispatch(orchestrator, **request, output_schema=schema(order)) for order in ("ab", "ba")]
+    assert output_of(first) == output_of(again)
+    other = await dispatch(orchestrator, **request | {"prompt": "Else", "mode": "pro"}, output_schema=schema("ba"))
+    assert "differs in its prompt and mode." in other.payload["message"]
 
 
 async def test_a_task_is_repaired_on_its_thread_with_the_reason(orchestrator, gateway):

@@ -1,6 +1,5 @@
 """A request to DeerFlow, made with `Client`, and kept in the history."""
 
-import json
 from collections.abc import Awaitable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +15,7 @@ from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import InputRequired, Job, JobProgress, JobResult, ResultFile
 from cosmo_deerflow.client.follower import BREAKS
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, one_line
-from cosmo_deerflow.model import events, questions
+from cosmo_deerflow.model import events, json_text, questions
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.questions import Question
@@ -161,8 +160,8 @@ class JobCall(Call):
         self._remember(result.usage, "completed")
         answer = result.text
         if result.has_data:
-            answer = json.dumps(result.data, ensure_ascii=False)
-            self._show_unless_streamed(f"```json\n{json.dumps(result.data, ensure_ascii=False, indent=2)}\n```")
+            answer = json_text.to_text(result.data)
+            self._show_unless_streamed(f"```json\n{json_text.to_text(result.data, indent=2)}\n```")
         await self._deliver(result)
         end = self._end("answer", usage=result.usage)
         end.answer, end.sources = answer, [records.Source(**asdict(source)) for source in result.sources] or None

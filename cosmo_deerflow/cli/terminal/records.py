@@ -149,9 +149,9 @@ class Question(_Record):
     @field_validator("response_schema")
     @classmethod
     def _is_json_schema(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        from jsonschema import Draft202012Validator as Validator  # late: most runs ask nothing
+        from jsonschema_rs import meta  # late: most runs ask nothing
 
-        if not Validator(Validator.META_SCHEMA).is_valid(schema):
+        if not meta.is_valid(schema | {"$schema": "https://json-schema.org/draft/2020-12/schema"}):
             raise ValueError("is not valid JSON Schema")
         return schema
 

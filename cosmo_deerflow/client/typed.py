@@ -1,0 +1,81 @@
+"""A job's data as the caller's own type, and the follow-up for data that the type refuses."""
+
+from dataclasses import replace
+from typing import Any
+from uuid import UUID
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from cosmo_deerflow import schemas
+from cosmo_deerflow.client.results import JobResult, T
+from cosmo_deerflow.errors import one_line
+from cosmo_deerflow.model import ids, json_text
+from cosmo_deerflow.model.requests import RunRequest, Schema
+from cosmo_deerflow.model.results import Answer, Data
+
+MAX_QUOTED_CHARS = 4000  # of the data that a follow-up is about
+PROBLEMS_TOLD = 10
+
+
+class _Generator(GenerateJsonSchema):
+    """pydantic gives a NaiveDatetime the format `date-time`, which needs the offset that the type refuses."""
+
+    def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
+        if schema.get("tz_constraint") == "naive":
+            return {"type": "string", "examples": ["2026-03-01T09:30:00"]}
+        return super().datetime_schema(schema)
+
+
+def schema_of(output: TypeAdapter[Any]) -> Schema:
+    return output.json_schema(schema_generator=_Generator)
+
+
+def validated(output: TypeAdapter[Any] | None, data: Data | None) -> object:
+    """Raises ValidationError. pydantic's JSON parser would round a long number, even for a Decimal."""
+    if data and data.exact:
+        exact = json_text.parse(data.exact)
+        return output.validate_python(exact, strict=False) if output else exact
+    if output:
+        return output.validate_json(data.text if data else "null")
+    return data and data.value
+
+
+def repair_request(
+    terms: RunRequest, schema: Schema | None, answer: Answer, error: ValidationError
+) -> RunRequest | None:
+    """None if there is no data, or no budget is left. It quotes the data, since the conversation may have gone on."""
+    left = terms.token_budget and terms.token_budget - answer.total_usage.total_tokens
+    if answer.data is None or (left is not None and left <= 0):
+        return None
+    problems = (
+        f"at {'.'.join(['$', *map(str, problem['loc'])])}: {one_line(problem['msg'], 300)}"
+        for problem in error.errors()[:PROBLEMS_TOLD]
+    )
+    return RunRequest(
+        schemas.correction("; ".join(problems), f"Your answer {one_line(answer.data.text, MAX_QUOTED_CHARS)}"),
+        conversation=answer.ids.conversation,
+        mode=terms.mode,
+        model=terms.model,
+        assistant=terms.assistant,
+        key=str(UUID(ids.digest("validate", answer.ids.handle), version=4)),  # as secret as the handle
+        token_budget=left,
+        output_schema=schema,
+    )
+
+
+def merged(first: JobResult[None], repair: JobResult[T]) -> JobResult[T]:
+    """The caller asked for one job, so the repair's result has that job's names, cost, files and sources too."""
+    files = first.files | repair.files
+    return replace(
+        repair,
+        handle=first.handle,
+        job_id=first.job_id,
+        usage=first.usage + repair.usage,
+        files=files,
+        missing_files=tuple(
+            name for name in dict.fromkeys(first.missing_files + repair.missing_files) if name not in files
+        ),
+        sources=tuple({source.url: source for source in first.sources + repair.sources}.values()),
+    )
