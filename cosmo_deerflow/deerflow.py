@@ -10,18 +10,19 @@ from cosmonapse.glia import current_caller_gate
 
 from cosmo_deerflow import __version__
 from cosmo_deerflow.bus.connection import NatsConnection
-from cosmo_deerflow.errors import BridgeError, TooLarge
+from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Text
 from cosmo_deerflow.model.requests import (
+    FileRequest,
     QuestionLink,
     Request,
     ResultRequest,
     RunRequest,
 )
-from cosmo_deerflow.model.results import Answer, Result
+from cosmo_deerflow.model.results import Answer
 from cosmo_deerflow.model.tool_calls import refuse_tool_call
 from cosmo_deerflow.settings.agent import slug
 from cosmo_deerflow.settings.keywords import AllKeywords
@@ -34,8 +35,9 @@ from cosmo_deerflow.synapse.context import (
     refuse_bare_permission,
     with_context,
 )
+from cosmo_deerflow.synapse.fitting import fitted, piece_of_rest
 from cosmo_deerflow.synapse.inputs import read_request
-from cosmo_deerflow.synapse.outputs import Json, read_result, write_error, write_rest, write_result
+from cosmo_deerflow.synapse.outputs import Json, read_result, write_error
 from cosmo_deerflow.synapse.policy import ToolGuard, ToolWatch
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_request, repaired
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
@@ -107,11 +109,13 @@ class ServiceNeuron(TextNeuron):
                 )
         finally:
             task.finalize |= bool(link and link.finalize)
+        if isinstance(result, Answer) and isinstance(request, FileRequest):
+            result = piece_of_rest(result, request.offset, task.size)
         if isinstance(result, Answer):
             result = repaired(result, before) if isinstance(before, Answer) else result
             if isinstance(request, RunRequest) and request.is_chat:
                 return await _as_chat(result, request, task)
-        return _fitted(result, task.size)
+        return fitted(result, task.size)
 
 
 def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool) -> Request:
@@ -139,29 +143,9 @@ async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Js
     addition = addition if answer.text else addition.lstrip()
     if addition and request.stream:
         await task.emit([Text(addition)])
-    reply = _fitted(replace(answer, text=answer.text + addition, question=None), task.size)
+    reply = fitted(replace(answer, text=answer.text + addition, question=None), task.size)
     if answer.question and isinstance(meta := reply["meta"], dict):
         meta[IS_QUESTION] = True
-    return reply
-
-
-def _fitted(result: Result, size: SizeLimit) -> Json:
-    """An answer keeps the data of as many of its files as fit the Synapse."""
-    while size.room(reply := write_result(result)) < 0 and isinstance(result, Answer):
-        if whole := [file for file in result.files if file.data]:
-            files = tuple(replace(file, data=None) if file is whole[-1] else file for file in result.files)
-            result = replace(result, files=files)
-        elif result.question and result.text:
-            result = replace(result, text="")
-        else:
-            error = TooLarge(
-                f"The answer is larger than this Synapse carries ({size.limit} bytes)",
-                handle=result.ids.handle,
-                conversation=result.ids.conversation,
-                usage=result.total_usage,
-            )
-            error.rest = write_rest(result, lambda rest: size.room(rest) > 2048)
-            raise error.then(f'Read it in pieces with action "file", no filename, and handle {error.handle}')
     return reply
 
 

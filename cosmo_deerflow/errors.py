@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal, Self, get_args
 
-from pydantic import JsonValue, ValidationError
+from pydantic import ValidationError
 
 from cosmo_deerflow.usage import Usage
 
@@ -180,10 +180,9 @@ class TimedOut(BridgeError):
 
 
 class TooLarge(BridgeError):
-    """A reply does not fit its way. If it is an answer, `rest` is its output without the text."""
+    """A reply does not fit its way."""
 
     code = "TOO_LARGE"
-    rest: dict[str, JsonValue] | None = None
 
 
 class Unreachable(BridgeError):

@@ -166,7 +166,7 @@ class Job(Generic[T]):
 
     async def partial(self) -> JobResult[None]:
         """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
-        return self._result(await pieces.so_far(self._follower), None)
+        return self._result(replace(await pieces.whole(self._follower), data=None), None)
 
     async def wait(self, pacer: Pacer | None = None) -> None:
         """Waits as `result` does, and leaves the job's failure or question for `result` to raise."""
@@ -185,9 +185,12 @@ class Job(Generic[T]):
 
     async def _send(self, request: Request, on_event: OnProgress | None, files: Sequence[Upload] = ()) -> Result:
         try:
-            return await self._follower.send(request, on_event, files)
+            reply = await self._follower.send(request, on_event, files)
         except TooLarge as error:
-            return await pieces.whole_answer(self._follower, error, self._schema)
+            if not error.handle or (answer := await pieces.whole(self._follower)).is_partial:
+                raise
+            return answer
+        return await pieces.whole(self._follower) if isinstance(reply, Answer) and reply.omitted_sources else reply
 
     async def _follow(self, watcher: Watcher, *, afresh: bool = False) -> JobResult[T]:
         # An answer is final. A question may have been answered since, by another caller.
@@ -267,4 +270,5 @@ class Job(Generic[T]):
             answer.title,
             answer.ids.job_id,
             answer.data is not None,
+            answer.unanswered,
         )

@@ -28,6 +28,7 @@ class JobResult(Generic[T]):
     title: str | None = None
     job_id: str | None = None
     has_data: bool = False  # tells `data` that is null from none
+    unanswered_questions: tuple[str, ...] = ()  # the model asked them, and DeerFlow went on without a reply
 
 
 @dataclass(frozen=True, slots=True)

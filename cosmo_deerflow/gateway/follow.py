@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -18,7 +18,8 @@ from cosmo_deerflow.gateway.stream.decoder import Decoder, UsageCounter
 from cosmo_deerflow.gateway.stream.messages import RunMessages
 from cosmo_deerflow.gateway.stream.sse import FrameReader
 from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
-from cosmo_deerflow.model.events import Emit, Event
+from cosmo_deerflow.model.events import Emit, Event, Text
+from cosmo_deerflow.model.questions import unanswered_note
 from cosmo_deerflow.model.results import Outcome
 from cosmo_deerflow.usage import Usage
 
@@ -92,14 +93,19 @@ class ReadThrottle:
 
 
 class Follower:
-    """Reads one turn: a run, and any that resume it. Events go to `emit`, each once."""
+    """Reads one turn: a run, and any that resume it. Events go to `emit`, each once.
 
-    def __init__(self, gateway: Gateway, thread_id: str, run_id: str, recall: Recall, emit: Emit) -> None:
+    `accepted` are the finish reasons that the operator takes for a whole message, beside those that we know.
+    """
+
+    def __init__(
+        self, gateway: Gateway, thread_id: str, run_id: str, recall: Recall, emit: Emit, accepted: Collection[str] = ()
+    ) -> None:
         self._gateway = gateway
         self._thread_id = thread_id
         self._recall = recall
         self._emit = emit
-        self._turn = RunMessages()
+        self._turn = RunMessages(accepted)
         self._patience = _Patience(min(gateway.http.timeout_s, PATIENCE_S))
         self._point_at(run_id)
 
@@ -272,7 +278,9 @@ class Follower:
                 f"The run was cut short, and DeerFlow holds no answer for it (status {scrub(run.status)}): "
                 "it failed at its start, the Gateway was restarted, or a later run removed it"
             )
-        return self._outcome(run)
+        outcome = self._outcome(run)
+        await self._tell([Text(note)] if (note := unanswered_note(outcome.unanswered)) else [])
+        return outcome
 
     def _ends_the_turn(self, stored: Values) -> bool:
         """Whether the state has the last word. A resumption would then only have the model answer twice."""
@@ -306,7 +314,9 @@ class Follower:
         cause, reason = turn.incomplete, run.stop_reason or ""
         if not cause and reason.endswith("_capped") and reason not in _CAPS_ON_MESSAGES:
             cause = f"DeerFlow stopped the run at one of its own limits ({scrub(reason)})"
-        return replace(self.so_far(), question=None if cause else turn.question, incomplete=cause)
+        return replace(
+            self.so_far(), question=None if cause else turn.question, incomplete=cause, unanswered=turn.unanswered
+        )
 
 
 def _model_failure(message: Message) -> ModelFailed:

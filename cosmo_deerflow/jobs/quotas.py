@@ -12,6 +12,7 @@ from cosmo_deerflow.model.jobs import Job
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.settings.common import NamedCaller
 from cosmo_deerflow.store.jobs import JobStore, NoRoom
+from cosmo_deerflow.usage import Usage
 
 POLL_S = 0.25
 RUNS_WITH_DAILY_TOKENS = 4  # each running job can pass the limit by one model call
@@ -83,6 +84,7 @@ class Quotas:
             )
 
 
-def check_budget(job: Job, tokens: int) -> None:
-    if job.run.budget is not None and tokens > job.run.budget:
+def check_budget(job: Job, used: Usage) -> None:
+    if job.run.budget is not None and used.total_tokens > job.run.budget:
+        tokens = f"an estimated {used.total_tokens}" if used.estimated_tokens else used.total_tokens
         raise BudgetExceeded(f"The job has used {tokens} tokens, past its token_budget of {job.run.budget}")

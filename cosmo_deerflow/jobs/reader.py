@@ -48,6 +48,7 @@ class TurnReader:
         self.job: Job | None = None  # as it was when its run was last read
         self.follower: Follower | None = None
         self.tools: dict[str, ToolUse] = {}
+        self.unanswered: list[str] = []  # also those of the runs that a repair followed
         self._accounts = accounts
         self._settings = settings
 
@@ -76,6 +77,7 @@ class TurnReader:
             return Verdict(error=await missing_assistant(gateway, job.run.choice.assistant) or error)
         except (ModelFailed, RunCancelled, BadInput) as error:
             return Verdict(error=error)
+        self.unanswered += outcome.unanswered
         if outcome.incomplete:
             return Verdict(outcome, error=Incomplete(outcome.incomplete))
         if outcome.question or schema is None:
@@ -114,8 +116,10 @@ class TurnReader:
         if self.follower and earlier and earlier.run_id == run_id:
             return self.follower
         if not (self.follower and earlier and earlier.run_id in job.run.lost):
-            gateway = self._accounts.client(job.conversation.user)
-            self.follower = Follower(gateway, job.conversation.thread_id, run_id, self._recall, self._pass_on)
+            gateway, accepted = self._accounts.client(job.conversation.user), self._settings.accepted_finish_reasons
+            self.follower = Follower(
+                gateway, job.conversation.thread_id, run_id, self._recall, self._pass_on, accepted or ()
+            )
         if job.run.lost:
             try:
                 await self.follower.continue_in(run_id)

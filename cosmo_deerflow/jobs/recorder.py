@@ -1,13 +1,16 @@
 """Makes the record of a turn that has ended: its text, its checked sources, and a copy of its files."""
 
+import asyncio
 import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cosmo_deerflow.errors import NotFound, quoted
 from cosmo_deerflow.gateway.client import FileForbidden, Gateway
 from cosmo_deerflow.gateway.wire import RunInfo, unix_time
 from cosmo_deerflow.jobs.reader import TurnReader, Verdict
 from cosmo_deerflow.model.jobs import Failure, Job
+from cosmo_deerflow.model.questions import unanswered_note
 from cosmo_deerflow.model.stored import Output, PresentedFile
 from cosmo_deerflow.store.conversations import ConversationStore
 from cosmo_deerflow.store.texts import CHUNK_BYTES, TextStore
@@ -15,7 +18,7 @@ from cosmo_deerflow.threads import files, history, sources
 from cosmo_deerflow.threads.accounts import Accounts
 
 MAX_COPIED_BYTES = 256 << 20  # of one job
-MAX_CITING_BYTES = 4 << 20  # of one file
+LONG_TEXT = 50_000  # its sources are found on a thread, so that other streams go on
 CHUNKS_AT_ONCE = 4
 
 
@@ -43,16 +46,20 @@ class Recorder:
         gateway, paths = self.accounts.client(where.user), list(dict.fromkeys(job.run.files + outcome.files))
         presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else []
         documents = [
-            await self.texts.read_copy(file, 0, MAX_CITING_BYTES)
+            await self.texts.read_copy(file, 0, file.size)
             for file in presented
             if file.copy and file.name.lower().endswith((".md", ".markdown"))
         ]
-        cited = sources.cited_in(outcome.answer, data.value if data else None, documents)
+        find = partial(sources.cited_in, outcome.answer, data, documents)
+        is_long = len(outcome.answer) + sum(map(len, documents)) > LONG_TEXT
+        cited = await asyncio.to_thread(find) if is_long else find()
         seen = await self.note_seen(job, reader, wanted=bool(cited))
         checked = await sources.checked(gateway, where.thread_id, cited, seen)
         question, stored_data = None if verdict.error else outcome.question, data.text if data else None
         title, tools = outcome.title or await self.conversations.title(where), tuple(reader.tools.values())
-        return Output(outcome.answer, question, stored_data, title, checked, tuple(presented), tools)
+        unanswered = tuple(dict.fromkeys((*reader.unanswered, *outcome.unanswered)))
+        text = outcome.answer + unanswered_note(unanswered)
+        return Output(text, question, stored_data, title, checked, tuple(presented), tools, unanswered)
 
     async def note_seen(self, job: Job, reader: TurnReader, *, wanted: bool = False) -> set[str]:
         """Stores the URLs that only the stream has shown, and gives the marks of the whole conversation's."""

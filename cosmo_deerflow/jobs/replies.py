@@ -1,7 +1,7 @@
 """What a job's caller is told, from its record: its answer or question, its files, or its error and the way on."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cosmo_deerflow.errors import (
     WAY_BROKE,
@@ -46,7 +46,7 @@ class Replies:
         data = None if output.data is None else Data.of(output.data)
         files = await self._inline(output, context)
         facts = output.title, job.usage, job.total_usage, files, tuple(name for name, _ in problems), output.sources
-        return Answer(job.ids, output.text, output.question, data, *facts)
+        return Answer(job.ids, output.text, output.question, data, *facts, output.unanswered, job.error is not None)
 
     async def _inline(self, output: Output, context: RequestContext) -> tuple[File, ...]:
         """The files, with the data of as many as fit a reply."""
@@ -60,8 +60,11 @@ class Replies:
 
     async def piece(
         self, job: Job, run_id: str | None, request: FileRequest, context: RequestContext
-    ) -> TextPiece | FilePiece:
-        """A file is looked for in the turn of `run_id`, which its handle names, and then from the latest turn back."""
+    ) -> TextPiece | FilePiece | Answer:
+        """A file is looked for in the turn of `run_id`, which its handle names, and then from the latest turn back.
+
+        For the part `rest` it gives the answer without its text and its files' data, however the job ended.
+        """
         name, offset = request.filename, request.offset
         turns = await self.texts.outputs(job, limit=1 << 30 if name else 1)
         own = [output for turn, output in turns if turn == run_id and any(file.name == name for file in output.files)]
@@ -71,6 +74,8 @@ class Replies:
             raise job.error.error()
         outputs = [*own, *(output for _, output in turns)] or [Output()]
         names = tuple(file.name for file in outputs[0].files)
+        if request.part:
+            return await self.answer(job, replace(outputs[0], text=""), replace(context, reply_bytes=0))
         if name is None:
             _check_offset(offset, len(text := outputs[0].text))
             return TextPiece(job.ids, text[offset : offset + context.text_chars], offset, len(text), names)

@@ -249,7 +249,7 @@ class Runner:
                 self._overspent_at = progress.usage
 
     async def _check_tokens(self) -> None:
-        check_budget(self.job, self.reader.progress(self.job, self._found).total_usage.total_tokens)
+        check_budget(self.job, self.reader.progress(self.job, self._found).total_usage)
         with suppress(StoreFailed):
             await self.quotas.check_tokens(self.job.caller)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -201,3 +202,8 @@ def as_text(answer: JsonValue) -> str:
     if not isinstance(answer, dict):
         return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
     return "\n".join(f"{name}: {as_text(value)}" for name, value in answer.items()) or "(left blank)"
+
+
+def unanswered_note(asked: Iterable[str]) -> str:
+    """What follows an answer whose model asked these, and was not stopped for a reply."""
+    return "".join(f"\n\n[The model asked this, and went on without your reply: {question}]" for question in asked)

@@ -99,11 +99,12 @@ class StopRequest:
 
 @dataclass(frozen=True, slots=True)
 class FileRequest:
-    """A request for a piece of a job's file or, with no `filename`, of its text."""
+    """A request for a piece of a job's file or, with no `filename`, of its text or of all the `rest` of its result."""
 
     job: JobRef
     filename: str | None = None
     offset: int = 0
+    part: Literal["rest"] | None = None
 
 
 @dataclass(frozen=True, slots=True)

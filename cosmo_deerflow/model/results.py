@@ -25,11 +25,12 @@ class Outcome:
     usage: Usage  # the lead agent's
     total_usage: Usage  # with subagents and DeerFlow's own model calls
     incomplete: str | None = None
+    unanswered: tuple[str, ...] = ()  # questions that it asked beside other calls, at which DeerFlow does not stop
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A citation. `seen` says that a tool of the conversation returned or fetched its URL."""
+    """An address that an answer gives. `seen` says that a tool of the conversation returned or fetched its URL."""
 
     title: str
     url: str
@@ -88,6 +89,9 @@ class Answer:
     files: tuple[File, ...] = ()
     missing_files: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
+    unanswered: tuple[str, ...] = ()  # as in Outcome
+    is_partial: bool = False  # it is only what a job that failed had written
+    omitted_sources: int = 0  # that its way had no room for
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +112,7 @@ class Stopped:
 
 @dataclass(frozen=True, slots=True)
 class TextPiece:
-    """A piece of a job's text, counted in characters, with the names of its files."""
+    """A piece of a job's text, counted in characters, with the names of its files; or of the JSON of all the rest."""
 
     ids: JobIds
     text: str

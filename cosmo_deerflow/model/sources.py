@@ -1,85 +1,71 @@
-"""The citations in a text, and URLs in a form that can be compared."""
+"""The addresses that Markdown gives outside its code, with the titles of those that are links."""
 
+import functools
 import re
 from collections.abc import Iterator
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING
 
-# No part can run past the start of another link, so matching takes linear time.
-_LINK = re.compile(
-    r"(?<![!\\])\[(?P<title>(?:[^\[\]\n]|\[[^\[\]\n]*+\])*+)\]"
-    r"\( ?<?(?P<url>https?://(?:[^\s()<>]|\([^\s()<>]*+\))++)>?(?: \"[^\"\n]*+\")? ?\)",
-    re.IGNORECASE,
+from cosmo_deerflow.model.urls import addresses, unescaped
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+
+# No part can run past the start of another link, so matching takes linear time. Each ends where its address begins.
+_TITLED = re.compile(
+    r"""\[(?P<title>(?:[^\[\]\n]|\[[^\[\]\n]*+\])*+)\](?:\(\ ?<?|:\ *+<?)(?=https?://)
+      | href=["']?(?=https?://[^<>]{0,2000}+>(?P<text>[^<>]*+)</a>)""",
+    re.IGNORECASE | re.VERBOSE,
 )
-_URL = re.compile(
-    r"https?://(?:[^\s()\[\]<>\"`\\\uff0c\u3001\u3002\uff1b\uff08\uff09]|\([^\s()<>]*+\)|\[[^\s()\[\]]*+\])++",
-    re.IGNORECASE,
-)
-_FENCE = re.compile(r"[ \t>]*+(`{3,}+(?!.*`)|~{3,}+)")
-_BACKTICKS = re.compile(r"(`+)")
-_HEADING = re.compile(r" {0,3}(?:(#{1,6})\s|\*\*(?=[^*]++\*\*:?\s*+$))")
-_SOURCES = re.compile(r"[\W\d]*+(?:sources?|references|citations|参考资料|参考文献|参考来源|来源)\W*+", re.IGNORECASE)
+_SPACED = re.compile(r"(?<=\]\(<)https?://[^<>\n]*+(?=>)", re.IGNORECASE)
+_MAY_HAVE_BLOCKS = re.compile(r"```|~~~|    |\t")
+_HTML_CODE = re.compile(r"<(code|pre)\b[^<>]*+>(?:[^<]|<(?!/?\1\b))*+</\1>", re.IGNORECASE)
+_BACKTICKS = re.compile(r"((?<!\\)`+)")
+_PARAGRAPH_BREAK = re.compile(r"\n(?=[ \t]*+(?:[\n#|>]|[-*+] |\d++[.)] ))")
+_LINE_BREAK = re.compile(r"\r\n?")
+_SCHEME = re.compile("http", re.IGNORECASE)
 _MARK = "citation:"
-_TRACKING = re.compile(r"utm_|(?:gclid|fbclid)=")
 
 
-def normal_url(url: str) -> str:
-    """`url` without what does not change the page: scheme, `www.`, escapes, fragment, tracking, a last slash."""
-    try:
-        parts = urlsplit(url.strip())
-        port = "" if parts.port in (None, 80, 443) else f":{parts.port}"
-    except ValueError:
-        return url
-    host = (parts.hostname or "").removeprefix("www.")
-    query = "&".join(pair for pair in parts.query.replace("&amp;", "&").split("&") if not _TRACKING.match(pair))
-    return unquote(f"https://{host}{port}{parts.path.rstrip('/')}{'?' if query else ''}{query}")
+def citations(text: str) -> Iterator[tuple[str | None, tuple[str, ...]]]:
+    """The title, if it has one, and the readings of each address."""
+    if not _SCHEME.search(text):
+        return
+    prose = _SPACED.sub(lambda url: url[0].replace(" ", "%20"), unescaped(_without_code(text)))
+    titles = {link.end(): (link["title"] or link["text"] or "").strip() for link in _TITLED.finditer(prose)}
+    for address in addresses(prose):
+        title, url = titles.get(address.start, ""), address.readings[0]
+        after = prose[address.start + len(url) :][: 6 + len(url)] if prose[address.start - 1] == "[" else ""
+        if not after.lstrip(".…").startswith(f"]({url}"):  # else it is a link's title, and its address cut short
+            yield (title[len(_MARK) :].strip() if title.lower().startswith(_MARK) else title) or None, address.readings
 
 
-def urls_in(text: str) -> Iterator[str]:
-    """Every http(s) URL in plain text or Markdown, normalised."""
-    return (normal_url(found.rstrip(".,;:!?*'")) for found in _URL.findall(text))
+@functools.cache
+def _block_parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt  # late: most answers have no code
+
+    return MarkdownIt().disable(["inline", "reference"])
 
 
-def citations(text: str) -> list[tuple[str, str]]:
-    """The distinct (title, URL) of each `[citation:Title](URL)`, and of each link under a Sources heading."""
-    found: dict[str, tuple[str, str]] = {}
-    sources_level = 0  # of the Sources heading that the line is under
-    for line in _prose(text):
-        heading = _HEADING.match(line)
-        level = len(heading[1] or "#######") if heading else 7
-        if _SOURCES.fullmatch(line):
-            sources_level = level
-        elif heading and level <= sources_level:
-            sources_level = 0
-        for link in _LINK.finditer(line):
-            title, url = link["title"].strip(), link["url"]
-            if title[: len(_MARK)].lower() == _MARK:
-                title = title[len(_MARK) :].strip()
-            elif not sources_level:
-                continue
-            found.setdefault(normal_url(url), (title or url, url))
-    return list(found.values())
+def _without_code(text: str) -> str:
+    text = _LINE_BREAK.sub("\n", text.removeprefix("\ufeff"))
+    if _MAY_HAVE_BLOCKS.search(text):
+        lines = text.split("\n")
+        for token in _block_parser().parse(text):
+            if token.map and token.type in ("fence", "code_block"):
+                lines[token.map[0] : token.map[1]] = [""] * (token.map[1] - token.map[0])
+        text = "\n".join(lines)
+    text = _HTML_CODE.sub(" ", text)
+    return "\n".join(map(_without_spans, _PARAGRAPH_BREAK.split(text))) if "`" in text else text
 
 
-def _prose(text: str) -> Iterator[str]:
-    """The lines of Markdown, without fenced code, and with inline code made harmless."""
-    fence = ""
-    for line in text.removeprefix("\ufeff").splitlines():
-        mark = _FENCE.match(line)
-        if fence:
-            fence = "" if mark and mark[1].startswith(fence) and not line[mark.end() :].strip() else fence
-        elif mark:
-            fence = mark[1]
-        else:
-            yield _without_code_links(line) if "`" in line else line
-
-
-def _without_code_links(line: str) -> str:
-    parts = _BACKTICKS.split(line)  # runs of backticks are at the odd places
+def _without_spans(paragraph: str) -> str:
+    """Only spans that hold an address go, since a link's title may have code."""
+    parts = _BACKTICKS.split(paragraph)  # runs of backticks are at the odd places
     last = {parts[at]: at for at in range(1, len(parts), 2)}
     opener = ""
     for at, part in enumerate(parts):
         if at % 2 == 0:
-            parts[at] = part.replace("](", "] (") if opener else part
+            parts[at] = " " if opener and _SCHEME.search(part) else part
         elif part == opener:
             opener = ""
         elif not opener and last[part] > at:

@@ -53,6 +53,7 @@ class Output:
     sources: tuple[Source, ...] = ()
     files: tuple[PresentedFile, ...] = ()
     tools: tuple[ToolUse, ...] = ()
+    unanswered: tuple[str, ...] = ()  # questions at which DeerFlow did not stop
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,6 +77,7 @@ class RunKeywords(GatewayKeywords, HostKeywords, total=False):
     job_store: str | None
     job_queue: str | None
     max_resumes: int | None
+    accepted_finish_reasons: Sequence[str] | None
     token_budget: int | None
 
 

@@ -41,6 +41,9 @@ class RunSettings(GatewaySettings, HostSettings):
         None, pattern=r"^[A-Za-z0-9_-]{1,64}$", description="Lets detached jobs wait, and names their events' stream."
     )
     max_resumes: int = Field(2, ge=0, le=100, description="How often a job goes on after a Gateway crash.")
+    accepted_finish_reasons: Names | None = Field(
+        None, description="Finish reasons of your model's provider that mean a whole answer, beside the usual ones."
+    )
     token_budget: int | None = Field(None, ge=1, description="The default and the ceiling for a job's tokens.")
 
     @field_validator("job_store")

@@ -25,6 +25,8 @@ from cosmo_deerflow.synapse.signals import Clarification, Permission
 from cosmo_deerflow.usage import Usage
 
 ACK = to_json({"type": "status", "data": "ack"})
+MESSAGE_WITHDRAWN = "[The message above is withdrawn: disregard it. It is written again below.]"
+ALL_WITHDRAWN = "[The text above is withdrawn: disregard it. The whole answer follows.]"
 _ESCAPED_BYTES = 7  # the most that a character takes, in JSON within JSON
 COUNTS = ("usage", "total_usage")
 Span = tuple[int, int]
@@ -107,6 +109,7 @@ class ChunkWriter:
     def __init__(self, max_payload: int, how_to_fetch: Callable[[str, str], str], *, tool_outputs: bool) -> None:
         self.room = max_payload - min(1024, max_payload // 8)  # headers count toward the server's limit too
         self.bare = False
+        self.knows_retry = False  # the caller has said that it heeds the status `retry`
         self.handle: str | None = None
         self.conversation: str | None = None
         self.usage: Usage | None = None
@@ -135,7 +138,7 @@ class ChunkWriter:
             case events.Queued():
                 yield self._status("queued")
             case events.Retry():
-                yield self._status("retry")
+                yield from self._withdraw(MESSAGE_WITHDRAWN)
             case events.ToolCall():
                 yield self._status("tool_use", {"id": event.id, "name": event.name, "input": event.input})
             case events.ToolResult(call_id, _, is_error, output):
@@ -147,7 +150,7 @@ class ChunkWriter:
                 yield self._status("subagent", event)
             case events.UsageUpdate(usage):
                 self.usage = usage
-                yield self._status("usage", usage)
+                yield self._status("usage", usage.as_json())
             case events.FileSoFar(file):
                 yield from self._files({"artifacts": [write_file(file)]}, [])
             case events.Status(line):
@@ -231,7 +234,7 @@ class ChunkWriter:
             spans += [(start + self._chars - len(sent), end + self._chars - len(sent)) for start, end in found]
             return
         else:
-            yield self._status("retry")
+            yield from self._withdraw(ALL_WITHDRAWN)
             self._separate = True
             yield from self._say(response)
         spans.append((self._chars - len(response), self._chars))
@@ -288,13 +291,21 @@ class ChunkWriter:
         chunk = _chunk("status", kind if detail is None else f"{kind}:{_json(detail)}")
         return Frame(chunk if len(chunk) <= self.room else _chunk("status", kind[:40] + ':{"truncated":true}'))
 
+    def _withdraw(self, notice: str) -> Iterator[Frame]:
+        if self._turn and not self.knows_retry:
+            self._turn.append(MESSAGE_SEPARATOR + notice)
+            yield from self._own_text(MESSAGE_SEPARATOR + notice)
+        yield self._status("retry")
+
     def _note(self, text: str) -> Iterator[Frame]:
-        """Text of our own, which repeats a status for a caller who shows none."""
         if not self.bare:
-            text = (MESSAGE_SEPARATOR if self._chars else "") + text.rstrip()
-            yield Frame(self._status("note", {"chars": len(text)}).data, needed=True)
-            yield from self._text(text)
+            yield from self._own_text((MESSAGE_SEPARATOR if self._chars else "") + text.rstrip())
             self._separate, self._turn = True, []
+
+    def _own_text(self, text: str) -> Iterator[Frame]:
+        """Text of our own, which repeats a status for a caller who shows none."""
+        yield Frame(self._status("note", {"chars": len(text)}).data, needed=True)
+        yield from self._text(text)
 
     def _say(self, text: str) -> Iterator[Frame]:
         if text:

@@ -19,7 +19,7 @@ INPUT = "cosmo_input"
 """The envelope field that holds a whole input for DeerFlow. A question ends the reply to such a request."""
 FIELDS = (
     *("objects", "conversation", "mode", "model", "assistant", "stream", "key", "token_budget", "output_schema"),
-    *("action", "handle", "filename", "offset", "limit"),
+    *("action", "handle", "filename", "part", "offset", "limit"),
 )
 USAGE = {
     "detach": ("/detach PROMPT", "start a job, and get its handle at once"),

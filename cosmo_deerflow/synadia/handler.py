@@ -183,6 +183,7 @@ class Prompt:
             raise BadInput("Send attachments in the envelope or in the input, and not in both")
         self._input = input | attachments
         self._takes_queries = not (INPUT in fields and self._translator.metadata.get("input") == INPUT)
+        self._writer.knows_retry = fields.get("retry") is True or not self._takes_queries
         self._writer.bare = bool(input.get("output_schema") is not None or not self._takes_queries)
         self._meta["synadia"] = SynadiaMeta(
             sender=sender,

@@ -122,6 +122,7 @@ class _Input(_Turn):
     model: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00]+$")
     assistant: str | None = Field(None, pattern=requests.ASSISTANT_PATTERN)
     filename: str | None = None
+    part: Literal["rest"] | None = None
     offset: int = Field(0, ge=0, le=1 << 62)
     limit: StrictInt = Field(requests.DEFAULT_PAGE, ge=1, le=requests.MAX_PAGE)
 
@@ -133,6 +134,7 @@ _ACTIONS_OF = {
     "token_budget": ("run", "detach"),
     "output_schema": ("run", "detach"),
     "filename": ("file",),
+    "part": ("file",),
     "limit": ("list",),
 }
 
@@ -166,7 +168,9 @@ def read_request(input: object, context_ref: str | None = None) -> Request:
         case "stop":
             return StopRequest(_job(parsed))
         case "file":
-            return FileRequest(_job(parsed), parsed.filename, parsed.offset)
+            if parsed.part and parsed.filename is not None:
+                raise BadInput("The action file takes a filename or a part, and not both")
+            return FileRequest(_job(parsed), parsed.filename, parsed.offset, parsed.part)
         case "list":
             if parsed.offset > requests.MAX_OFFSET:
                 raise BadInput(f"Bad input: offset must be at most {requests.MAX_OFFSET}")
@@ -235,6 +239,7 @@ def write_request(request: Request) -> Json:
             fields = {"action": "stop", **asdict(request.job)}
         case FileRequest():
             fields = {"action": "file", **asdict(request.job), "filename": request.filename, "offset": request.offset}
+            fields["part"] = request.part
         case ListRequest():
             fields = {"action": "list", **asdict(request)}
         case PlainRequest():

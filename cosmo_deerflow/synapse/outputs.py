@@ -1,13 +1,13 @@
 """A result or an error as a Neuron's reply, and back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated, assert_never
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
-from cosmo_deerflow.errors import BridgeError, Forbidden, TooLarge, error_for, first_problem, one_line
+from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
 from cosmo_deerflow.model import files, questions
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.requests import (
@@ -57,6 +57,9 @@ class _Meta(BaseModel):
     artifacts: list[_Artifact] = []
     missing_files: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
+    unanswered_questions: tuple[str, ...] = ()
+    omitted_sources: int = 0
+    partial: bool = False
     exact_data: str | None = None
     stopped: bool = False
     offset: int = 0
@@ -96,7 +99,7 @@ def write_result(result: Result) -> Json:
         case Detached(ids):
             return {"response": ids.handle, "meta": asdict(ids)}
         case Stopped(ids, stopped, usage):
-            meta = (asdict(ids) if ids else {}) | {"usage": asdict(usage), "total_usage": asdict(usage)}
+            meta = (asdict(ids) if ids else {}) | {"usage": usage.as_json(), "total_usage": usage.as_json()}
             text = "The run is stopped." if stopped else "The run had already finished."
             return {"response": text, "meta": meta | {"stopped": stopped}}
         case TextPiece(ids, text, offset, size, names):
@@ -112,13 +115,6 @@ def write_result(result: Result) -> Json:
             assert_never(result)
 
 
-def write_rest(answer: Answer, fits: Callable[[Json], bool]) -> Json | None:
-    """An answer without its text, which the `file` action gives. `data_in_text` says that its data is left out too."""
-    bare = replace(answer, text="")
-    shapes = write_result(bare), write_result(replace(bare, data=None)) | {"data_in_text": True}
-    return next(filter(fits, shapes), None)
-
-
 def _job_line(job: JobInfo) -> str:
     parts = [job.id, job.state, job.updated_at, f"{job.tokens} tokens", job.caller, job.handle, job.key, job.title]
     return "  ".join(one_line(part, 100) for part in parts if part)
@@ -127,13 +123,19 @@ def _job_line(job: JobInfo) -> str:
 def _write_answer(answer: Answer) -> Json:
     meta: Json = asdict(answer.ids) | {
         "title": answer.title,
-        "usage": asdict(answer.usage),
-        "total_usage": asdict(answer.total_usage),
+        "usage": answer.usage.as_json(),
+        "total_usage": answer.total_usage.as_json(),
         "artifacts": list(map(write_file, answer.files)),
         "sources": [asdict(source) for source in answer.sources],
     }
     if answer.missing_files:
         meta["missing_files"] = list(answer.missing_files)
+    if answer.unanswered:
+        meta["unanswered_questions"] = list(answer.unanswered)
+    if answer.is_partial:
+        meta["partial"] = True
+    if answer.omitted_sources:
+        meta["omitted_sources"] = answer.omitted_sources
     if question := answer.question:
         context = questions.structure(question) | meta | {"response": answer.text}
         return {"__clarification__": True, "question": question.question, "context": context}
@@ -180,6 +182,9 @@ def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) ->
         files=found,
         missing_files=meta.missing_files,
         sources=meta.sources,
+        unanswered=meta.unanswered_questions,
+        is_partial=meta.partial,
+        omitted_sources=meta.omitted_sources,
     )
 
 
@@ -187,8 +192,6 @@ def write_error(error: BridgeError) -> Json:
     """The error marker. A stock Axon passes on only the code, the message and `recoverable`."""
     facts = _JobFacts(handle=error.handle, conversation=error.conversation, usage=error.usage)
     fields: Json = {"code": error.wire_code, "message": error.message, "recoverable": error.recoverable}
-    if isinstance(error, TooLarge) and error.rest:
-        fields["rest"] = error.rest
     return {"__error__": True} | fields | facts.model_dump(exclude_none=True)
 
 
@@ -200,6 +203,4 @@ def read_error(payload: Mapping[str, JsonValue]) -> BridgeError:
     with suppress(ValidationError):  # another Neuron's meaning of the words
         facts = _JobFacts.model_validate(payload)
         error.handle, error.conversation, error.usage = facts.handle, facts.conversation, facts.usage
-    if isinstance(error, TooLarge) and isinstance(rest := payload.get("rest"), dict):
-        error.rest = rest
     return error

@@ -79,7 +79,7 @@ def to_payload(event: Event) -> tuple[SignalType, Json]:
                 payload["result"] = clipped(output)
             return SignalType.TOOL_RESULT, payload
         case UsageUpdate(usage):
-            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "usage", **_USAGE.dump_python(usage)}}
+            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "usage", **usage.as_json()}}
         case FileSoFar(file):
             return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "file", **write_file(file)}}
         case _:

@@ -48,12 +48,13 @@ def follow_directive(sent: ModelInput) -> Reply | Failure:
 
 def _play(messages: Sequence[ChatMessage]) -> Reply | None:
     """The latest `@play` has a reply for each model call since, through later turns too. Its last repeats."""
-    calls_since = 0
+    calls_since, is_told = 0, False
     for message in reversed(messages):
         calls_since += message.role == "assistant"
         if message.role == "user" and "@play " in message.text:
             replies = json.JSONDecoder().raw_decode(message.text.partition("@play ")[2])[0]
             reply = replies[min(calls_since, len(replies) - 1)]
+            reply = {"text": reply["if_told"]} if is_told and "if_told" in reply else reply
             text = reply.get("text", "")
             return Reply(
                 [text[at : at + PLAYED_TOKEN_CHARS] for at in range(0, len(text), PLAYED_TOKEN_CHARS)],
@@ -61,7 +62,10 @@ def _play(messages: Sequence[ChatMessage]) -> Reply | None:
                 reasoning=[reply["reasoning"]] if "reasoning" in reply else (),
                 finish=reply.get("finish"),
                 silence_s=float(reply.get("sleep", 0)),
+                false_start=[reply["lost"]] if "lost" in reply else (),
+                has_usage=bool(reply.get("usage", True)),
             )
+        is_told |= message.role == "user"
     return None
 
 

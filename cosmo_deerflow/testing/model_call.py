@@ -42,9 +42,9 @@ async def call_model(out: Emitter, reply: Reply | Failure, *, streamed: bool = T
 
     spent = usage(len(reply.reasoning) + len(reply.tokens) + len(pieces))
     finish = {"finish_reason": reply.finish or ("tool_calls" if calls else "stop"), "model_name": "scripted"}
-    closing = {
+    closing: Json = {
         "response_metadata": finish | PROVIDER,
-        "usage_metadata": spent | {"input_token_details": {}, "output_token_details": {}},
+        "usage_metadata": spent | {"input_token_details": {}, "output_token_details": {}} if reply.has_usage else None,
     }
     chunk(closing)
     chunk({"response_metadata": {}, "chunk_position": "last"})

@@ -29,6 +29,7 @@ class Reply:
     token_delay_s: float = 0
     false_start: Sequence[str] = ()
     """Tokens of a first attempt that breaks off."""
+    has_usage: bool = True
     may_loop: bool = False
     """Whether loop detection overlooks these calls."""
 

@@ -1,43 +1,60 @@
 """An answer's citations, and whether a tool of its conversation saw each."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from pydantic import JsonValue
 
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.stream.seen import seen_urls
-from cosmo_deerflow.model import ids
-from cosmo_deerflow.model.results import Source
-from cosmo_deerflow.model.sources import citations, normal_url
+from cosmo_deerflow.model import ids, json_text
+from cosmo_deerflow.model.results import Data, Source
+from cosmo_deerflow.model.sources import citations
+from cosmo_deerflow.model.urls import normal_url
 
-Cited = dict[str, tuple[str, str]]
-"""Titles and URLs, by the mark of the URL."""
+
+@dataclass(frozen=True, slots=True)
+class Citation:
+    """An address, as its readings by their marks, the most likely first."""
+
+    title: str | None
+    urls: dict[str, str]
 
 
 def mark(url: str) -> str:
     return ids.digest("url", url, chars=12)
 
 
-def cited_in(answer: str, data: JsonValue, documents: Iterable[bytes]) -> Cited:
+def cited_in(answer: str, data: Data | None, documents: Iterable[bytes]) -> list[Citation]:
     """`documents` are the presented files that are Markdown."""
-    texts = list(_strings(data))
-    texts += [answer] if not texts or "\\" not in answer else []  # JSON's escapes would spoil a URL
-    texts += (document.decode("utf-8-sig", errors="replace") for document in documents)
-    cited: Cited = {}
-    for title, url in (citation for text in texts for citation in citations(text)):
-        cited.setdefault(mark(normal_url(url)), (title, url))
-    return cited
+    texts = [*_strings(data.value), json_text.outside(answer, json_text.candidates(answer))] if data else [answer]
+    texts += (document.decode(errors="replace") for document in documents)
+    found = dict.fromkeys(citation for text in texts for citation in citations(text))
+    return [Citation(title, _by_mark(readings)) for title, readings in found]
+
+
+def _by_mark(urls: Iterable[str]) -> dict[str, str]:
+    marked: dict[str, str] = {}
+    for url in urls:
+        marked.setdefault(mark(normal_url(url)), url)
+    return marked
 
 
 def _strings(value: JsonValue) -> Iterator[str]:
     if isinstance(value, str):
-        yield value
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else []:
+        yield value.strip()
+    for part in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []:
         yield from _strings(part)
 
 
-async def checked(gateway: Gateway, thread_id: str, cited: Cited, seen: set[str]) -> tuple[Source, ...]:
+async def checked(gateway: Gateway, thread_id: str, cited: list[Citation], seen: set[str]) -> tuple[Source, ...]:
     """`seen` has the marks that streams have shown. The state keeps no subagent's results, nor what is summarized."""
-    if cited.keys() - seen and (state := await gateway.state(thread_id)):
+    if any(seen.isdisjoint(citation.urls) for citation in cited) and (state := await gateway.state(thread_id)):
         seen = {*seen, *map(mark, seen_urls(state.messages))}
-    return tuple(Source(title, url, url_mark in seen) for url_mark, (title, url) in cited.items())
+    sources: dict[str, Source] = {}
+    for citation in cited:
+        url_mark = next((each for each in citation.urls if each in seen), next(iter(citation.urls)))
+        if (known := sources.get(url_mark)) is None or known.title == known.url:
+            url = known.url if known else citation.urls[url_mark]
+            sources[url_mark] = Source(citation.title or url, url, url_mark in seen)
+    return tuple(sources.values())

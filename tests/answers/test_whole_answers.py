@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import uuid
 
 import pytest
 
+from cosmo_deerflow import Client
+from cosmo_deerflow.synadia.chunks import MESSAGE_WITHDRAWN
 from tests.harness.callers import code_of, dispatch, output_of, words
 
 LS = ["ls", {"description": "x", "path": "/mnt/user-data/workspace"}]
@@ -29,12 +32,23 @@ def todo(status):
         ([{"calls": [LS]}, {"reasoning": "hm", "finish": "length"}], "output limit", ""),
         ([{"text": "To make it, take", "finish": "content_filter"}], "content filter", "To make it, take"),
         ([{"text": "Partial.", "calls": [LS], "finish": "content_filter"}], "content filter", "Partial."),
+        ([{"text": "So so so", "finish": "repetition_truncation"}], "repetition_truncation", "So so so"),
         ([{"text": ""}], "no answer", ""),
         ([{"calls": [LS]}], "loop guard", ""),
         ([{"text": "Let me look.", "calls": [["ls", "path=."]]}], "malformed tool call", "Let me look."),
         ([{"text": "Let me look.", "calls": [["ls", "{path: ."]]}], "before its answer", "Let me look."),
     ],
-    ids=["length", "length-thinking", "filter", "filter-call", "empty", "loop", "broken-call", "mended-call"],
+    ids=[
+        "length",
+        "length-thinking",
+        "filter",
+        "filter-call",
+        "unknown",
+        "empty",
+        "loop",
+        "broken-call",
+        "mended-call",
+    ],
 )
 async def test_a_cut_or_missing_answer_is_incomplete_and_its_text_is_kept(caller, orchestrator, replies, cause, text):
     heard, signal = await asyncio.gather(caller.ask(play(*replies)), dispatch(orchestrator, prompt=play(*replies)))
@@ -105,3 +119,49 @@ async def test_a_first_prompt_that_was_stopped_at_once_is_not_answered_in_place_
     await asyncio.sleep(after_s)
     await caller.ask(f"/stop {stopped.handle}")
     assert (await caller.ask(f"/continue {stopped.conversation} @tokens 2")).answer == words(2)
+
+
+@pytest.mark.parametrize("finish", ["END_TURN", "eos_token", "stopstop", "Finished"])
+async def test_the_usual_finish_reasons_and_those_that_the_operator_accepts_are_whole(gateway, embed_host, finish):
+    async with (await embed_host(gateway, accepted_finish_reasons="finished, done")).caller() as caller:
+        assert (await caller.ask(play({"text": "Whole.", "finish": finish}))).answer == "Whole."
+
+
+async def test_a_caller_reads_in_the_text_that_a_cut_message_is_withdrawn_unless_it_knows_retry(caller, served):
+    def prompt():
+        return f"{uuid.uuid4()} " + play({"lost": "Verdict: BUY.", "text": "Verdict: SELL."})
+
+    async with Client.connect(nats_url=served.nats_url, owner=served.name) as client:
+        stock, knowing, result = await asyncio.gather(
+            caller.ask(prompt()), caller.ask(prompt(), retry=True), client.run(prompt(), on_event=lambda _: None)
+        )
+    assert stock.answer == f"Verdict: BUY.\n\n{MESSAGE_WITHDRAWN}\n\nVerdict: SELL."
+    assert [stock.text[start:end] for start, end in stock.details("summary")[0]["answer"]] == ["Verdict: SELL."]
+    assert (knowing.answer, "retry" in knowing.statuses) == ("Verdict: BUY.\n\nVerdict: SELL.", True)
+    assert result.text == "Verdict: SELL."
+
+
+async def test_tokens_that_a_provider_does_not_report_are_estimated_and_meet_the_budget(orchestrator):
+    def looks(number):
+        return {"calls": [["ls", {"description": "x", "path": f"/mnt/user-data/workspace/{number}"}]], "usage": False}
+
+    short, long = [
+        output_of(await dispatch(orchestrator, prompt=filler + play({"text": "Hi.", "usage": False})))["meta"]["usage"]
+        for filler in ("", "word " * 4000)
+    ]
+    assert short["estimated_tokens"] == short["total_tokens"] > short["input_tokens"] > 0
+    assert 4000 < long["input_tokens"] - short["input_tokens"] < 8000
+    prompt, budget = play(*map(looks, range(8)), {"text": "Done.", "sleep": 30}), 2 * short["total_tokens"]
+    failed = await dispatch(orchestrator, prompt=prompt, token_budget=budget)
+    assert code_of(failed) == "BUDGET_EXCEEDED" and "estimated" in failed.payload["message"]
+    assert (await Client.on(orchestrator).job(failed.payload["handle"]).partial()).usage.estimated_tokens > budget
+
+
+async def test_a_question_at_which_deerflow_does_not_stop_is_in_the_result(caller, orchestrator):
+    asks = ["ask_clarification", {"question": "Which Acme?", "clarification_type": "missing_info"}]
+    prompt = play({"calls": [asks, LS], "text": "Let me see."}, {"text": "[12]"})
+    heard = await caller.ask(prompt)
+    assert heard.answer.endswith("without your reply: Which Acme?]") and "retry" not in heard.statuses
+    assert (await caller.ask(f"/result {heard.handle}")).answer == heard.answer.removeprefix("Let me see.\n\n")
+    result = await Client.on(orchestrator).run(prompt, output=list[int])
+    assert (result.data, result.unanswered_questions) == ([12], ("Which Acme?",)) and "Which Acme?" in result.text

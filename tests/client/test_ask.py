@@ -254,3 +254,10 @@ async def test_a_document_that_deerflow_did_not_convert_names_the_setting(ask, t
         assert (
             "uploads.auto_convert_documents" in (await piped(*ask, "hi", "--file", tmp_path / "paper.pdf", *more)).err
         )
+
+
+@on_gateways
+async def test_an_answer_whose_file_is_missing_exits_1_and_is_not_piped(ask):
+    presents = {"calls": [["present_files", {"filepaths": ["/mnt/user-data/outputs/gone.md"]}]]}
+    ran = await piped(*ask, play(presents, {"text": "See the file."}))
+    assert (ran.code, ran.out) == (1, b"") and "gone.md" in ran.err and "See the file." in ran.err

@@ -12,8 +12,9 @@ from cosmonapse import Axon, Dendrite, MemorySynapse, connect_synapse
 from pydantic import BaseModel, field_validator
 
 from cosmo_deerflow import BridgeError, Client, DeerFlowAxon, DeerFlowNeuron, InputRequired, Source, events
+from cosmo_deerflow.testing import Answer, Question
 from tests.client.conftest import on_gateways, play
-from tests.harness.callers import until, unwrapped, words
+from tests.harness.callers import dispatch, output_of, until, unwrapped, words
 
 REPORT = b"# Report\n" + b"0123456789abcde\n" * 64
 
@@ -230,6 +231,15 @@ async def test_on_the_dev_synapse_an_answer_and_a_file_larger_than_a_signal_are_
         standin.script = lambda turn: json.dumps(listed) + " [citation:A](http://a.example)"
         result = await client.run("list", output=list[int])
         assert (result.data, len(result.sources)) == (listed, 1)
+        urls = [f"https://a.example/{number}" for number in range(1000)]
+        standin.script = lambda turn: Answer("See the report.", {"report.md": " ".join(urls)})
+        assert [source.url for source in (await client.run("cite")).sources] == urls
+        meta = output_of(await dispatch(dendrite, "df", prompt="cite"))["meta"]
+        assert len(meta["sources"]) + meta["omitted_sources"] == 1000 and meta["sources"]
+        standin.script = lambda turn: Question("Which?", [url * 4 for url in urls])
+        with pytest.raises(InputRequired) as asking:
+            await client.run("ask")
+        assert len(asking.value.question.options) == 1000
     await synapse.close()
 
 

@@ -10,7 +10,7 @@ from cosmo_deerflow.errors import RunFailed, TooLarge
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.stream.sse import MAX_FRAME_BYTES, FrameReader
 from cosmo_deerflow.gateway.stream.transcript import ThinkSplitter, visible
-from cosmo_deerflow.model.events import Retry, Text
+from cosmo_deerflow.model.events import Retry, Text, UsageUpdate
 from tests.gateway.replay import END, ai, follow, frames, state_of, text_of, token, update
 
 PATH = "/mnt/user-data/outputs/r.md"
@@ -41,15 +41,19 @@ def test_frames_that_come_again_after_a_rejoin_count_once(cut, again_from):
     assert text_of(events) == "One two \n\nha ha \n\nThe end."
 
 
+def said(events):
+    return [event for event in events if not isinstance(event, UsageUpdate)]
+
+
 async def test_tokens_of_one_read_are_one_event():
     events, _ = await follow([[b"".join([*frames(token("ha"), token("ha"), update(ai("haha"))), END])]])
-    assert events == [Text("haha")]
+    assert said(events) == [Text("haha")]
 
 
 async def test_a_rewritten_message_is_sent_again_after_retry():
     rewritten = update(ai("Right"), node="Guard.after_model")
     events, outcome = await follow([[*frames(token("Wrong"), update(ai("Wrong")), rewritten), END]])
-    assert (events, outcome.answer) == ([Text("Wrong"), Retry(), Text("\n\nRight")], "Right")
+    assert (said(events), outcome.answer) == ([Text("Wrong"), Retry(), Text("\n\nRight")], "Right")
 
 
 async def test_hidden_messages_and_unknown_events_are_passed_over():
@@ -57,7 +61,7 @@ async def test_hidden_messages_and_unknown_events_are_passed_over():
     unknown = [("telemetry", [1]), ("updates", {"__interrupt__": [1]}), ("custom", "x"), ("custom", {"type": []})]
     stream = frames(*unknown, token("Hi", new=1), update(ai("Hi", new=1)), token("psst", "h", **hidden))
     events, outcome = await follow([[*stream, END]])
-    assert (events, outcome.answer) == ([Text("Hi")], "Hi")
+    assert (said(events), outcome.answer) == ([Text("Hi")], "Hi")
 
 
 async def test_crlf_line_ends_read_as_lf():

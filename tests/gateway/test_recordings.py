@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-from dataclasses import asdict
 
 import pytest
 from hypothesis import given, settings
@@ -32,7 +31,8 @@ async def test_a_recording_gives_its_expected_result(path):
     expect, run = recording["expect"], recording["run"]
     # The labels join the model's tokens. We also set messages apart.
     spoken = "".join(e.delta.removeprefix(MESSAGE_SEPARATOR) if i else e.delta for i, e in enumerate(_texts(events)))
-    assert spoken == expect["streamed_text"]
+    unanswered = ("Which city?",) if "clarify-with-sibling" in str(path) else ()
+    assert spoken == expect["streamed_text"] + (note := questions.unanswered_note(unanswered)).lstrip()
 
     seen = {
         "tools": [event.name for event in events if isinstance(event, ToolResult)],
@@ -51,9 +51,11 @@ async def test_a_recording_gives_its_expected_result(path):
                 assert label in result.incomplete and result.answer == expect["final_text"].partition("\n\n")[0]
             else:
                 assert (result.answer, result.question, result.incomplete) == (expect["final_text"], None, None)
-            assert text_of(events).endswith(result.answer)
-            assert result.total_usage.total_tokens == run["total_tokens"]
-            seen |= {"artifacts": list(result.files), "usage": asdict(result.usage)}
+            assert text_of(events).endswith(result.answer + note) and result.unanswered == unanswered
+            assert result.total_usage.total_tokens - result.total_usage.estimated_tokens == run["total_tokens"]
+            seen |= {"artifacts": list(result.files)} | (
+                {"usage": result.usage.as_json()} if run["total_tokens"] else {}
+            )
         case _:
             seen |= {"question": result.question.question} | questions.structure(result.question)
     assert {key: seen[key] for key in expect if key in seen} == {key: expect[key] for key in expect if key in seen}

@@ -76,7 +76,8 @@ async def test_a_resumed_run_gives_the_turns_answer_and_nothing_twice(unstored, 
     cut = frames(update(LOOKED[0]), update(LOOKED[1], node="tools"), unstored)
     replay = Replay([cut], ORPHAN, state_of(*LOOKED), restarted=True)
     assert isinstance(await replay.result(), RunOrphaned)
-    assert (replay.follower.so_far().answer, replay.follower.usage.total_tokens) == ("Fou", 100)
+    usage = replay.follower.usage
+    assert (replay.follower.so_far().answer, usage.total_tokens - usage.estimated_tokens) == ("Fou", 100)
 
     found = ai("Found.", "b", usage_metadata=used(30))
     replay.run, replay.state = {"run_id": "r2", "status": "success"}, state_of(*LOOKED, *[found] * is_ahead)

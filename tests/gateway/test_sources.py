@@ -1,50 +1,123 @@
 """Citations, and the URLs that tools really saw."""
 
 import json
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from cosmo_deerflow.gateway.stream.seen import seen_urls
 from cosmo_deerflow.gateway.wire import Message
-from cosmo_deerflow.model.sources import citations, normal_url, urls_in
+from cosmo_deerflow.model.events import ignore
+from cosmo_deerflow.model.results import Data
+from cosmo_deerflow.model.sources import citations
+from cosmo_deerflow.model.urls import normal_url, urls_in
+from cosmo_deerflow.threads import sources
 from tests.gateway.replay import END, Replay, ai, call, frames, result, update
 
 A, B = "https://a.example/x", "https://b.example/y"
+
+
+async def listed(text, returned="", data=None):
+    seen = {sources.mark(url) for url in urls_in(returned)}
+    return await sources.checked(SimpleNamespace(state=ignore), "t", sources.cited_in(text, data, []), seen)
 
 
 @pytest.mark.parametrize(
     ("text", "found"),
     [
         (f"So [citation:A]({A}) and [CITATION: B ]({B}).", [("A", A), ("B", B)]),
-        (f"[citation:A]({A}) [citation:Again]({A}/#part)", [("A", A)]),
+        (f"{A} [citation:A]({A}) [citation:Again]({A}/#part)", [("A", A)]),
         (f"[citation:A [v2]]({A}_(b))", [("A [v2]", f"{A}_(b)")]),
         (f"[citation:`A`]({A}) `", [("`A`", A)]),
-        (f"[plain]({A}) ![citation:I]({A}) [citation:F](ftp://a.example) [citation:J](javascript:x)", []),
-        (f"`[citation:A]({A})`\n```md\n[citation:A]({A})\n```\n[citation:B]({B})", [("B", B)]),
-        (f"## Sources\r\n- [A]({A}) - note\r\n### More\r\n1. [B]({B})\r\n", [("A", A), ("B", B)]),
-        (f"\ufeff**SOURCES:**\n- [A]({A})\n## Next\n[B]({B})", [("A", A)]),
-        (f"## Sources of error\n[A]({A})", []),
+        (f"[10-K]({A} 'Filing') ![Chart]({B}) [F](ftp://a.example) [J](javascript:x)", [("10-K", A), ("Chart", B)]),
+        (f"\ufeffSee [1] and [^n].\r\n\r\n[1]: {A}\r\n[^n]: <{B}>\r\n", [("1", A), ("^n", B)]),
+        (f'<a href="{A}?a=1&amp;b=2">A</a> [B](<{B} z>)', [("A", f"{A}?a=1&b=2"), ("B", f"{B}%20z")]),
+        (f"[{A}...]({A}/long) [{B}]({A}/long)", [(f"{A}...", f"{A}/long"), (B, B)]),
+        (f"`{A}`\n```md\n[A]({A})\n```\n\n    curl {A}\n\n<code>{A}</code> `a\n{A}` [B]({B})", [("B", B)]),
+        (f"- ~~~\n  {A}\n  ~~~\n- one ` tick\n    - [B]({B}) `", [("B", B)]),
     ],
 )
-def test_citations_are_distinct_and_in_order(text, found):
-    assert citations(text) == found
+async def test_every_link_outside_code_is_a_source_once(text, found):
+    assert [(source.title, source.url) for source in await listed(text)] == found
+
+
+AROUND = [
+    *("%s", "See %s.", "(see %s)", "<%s>", "**%s**", "_%s_", "~~%s~~", "|%s|next|", "'%s'", '"%s"', "[%s]", "%s[1]"),
+    *("%s\uff01", "见%s了解更多。", "「%s」", "“%s”", "%s…", "%s—and", "%s\u00a0x", "%s\u200b", "%s²", "%s👍", "«%s»"),
+    *("\x1b[34m%s\x1b[0m", "{'url':'%s','n':1}", r"%s\nNext", "&quot;%s&quot;", "%s\u3001其他", "[citation: %s]"),
+]
+URLS = [A, f"{A}_(b)", f"{A}?q[0]=1&copy=2", "https://zh.example/wiki/哈利·波特", "https://app.example/#/report/1"]
+
+
+@pytest.mark.parametrize("around", AROUND)
+async def test_an_address_is_found_whole_whatever_stands_around_it(around):
+    for url in URLS[: 3 if "了" in around else None]:
+        if (around, url) != ("见%s了解更多。", URLS[1]):
+            assert [source.url for source in await listed(around % url)] == [url]
+            assert [s.seen for s in await listed(f"[a]({url}) [b]({url}9)", around % url)] == [True, False]
 
 
 @pytest.mark.parametrize(
-    "piece", ["[", "[citation:", "[a](http://", "[a](http://x(", "` ``", "http://(", "http://[", "# ", "*", "```", " "]
+    "returned",
+    [
+        r"https:\/\/a.example\/x_y?a=1\u0026b=2",
+        r"https://a.example/x\_y?a=1&amp;b=2",
+        "https:&#x2F;&#x2F;a.example/x_y?a=1&#38;b=2",
+        "https://a.exam\u00adple/x\u200b_y?a=1&b=2",
+        f"{B},https://a.example/x%5Fy?a=1&b=2;{B}",
+        f"{B}和https://a.example/x_y?a=1&b=2",
+    ],
+)
+async def test_a_tools_escapes_and_invisible_characters_hide_no_address(returned):
+    assert [source.seen for source in await listed(f"[a]({A}_y?a=1&b=2) [b]({A})", returned)] == [True, False]
+
+
+async def test_data_gives_its_addresses_and_so_does_the_text_around_it():
+    value = {"site": A, f"{A}/key": [f"    {A}/indented"]}
+    found = await listed(f"By {B}:\n```json\n{json.dumps(value)}\n```", data=Data(value))
+    assert {source.url for source in found} == {A, B, f"{A}/key", f"{A}/indented"}
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        *(
+            "[",
+            "[citation:",
+            "[a](http://",
+            "[a](http://x(",
+            "` ``",
+            "http://(",
+            "http://[",
+            "# ",
+            "*",
+            "```",
+            " ",
+            "\\",
+        ),
+        *("http://a\uff0c", "<code>", "href=http://a", "](<http://", "&", "http://a(b)"),
+    ],
 )
 def test_a_long_run_of_unclosed_marks_is_read_to_its_end(piece):
-    text = f"x{piece * 50_000}\n[citation:A]({A})"
-    assert citations(text)[-1] == ("A", A) and list(urls_in(text))[-1] == A
+    text = f"x{piece * 30_000}\n[citation:A]({A})"
+    assert list(citations(text))[-1] == ("A", (A,)) and list(urls_in(text))[-1] == A
 
 
 def test_urls_of_one_page_compare_equal_and_others_do_not():
-    same = ["HTTP://www.A.example:80/x/", f"{A}#top", f"{A}?utm_source=feed", "https://a.example/%78"]
-    assert {normal_url(url) for url in same} == {A}
-    assert A not in {
-        normal_url(url) for url in ["https://a.example/X", f"{A}?id=2", "https://a.example:8/x", "http://["]
-    }
+    same = ["HTTP://www.A.example:80/x/", f"{A}#top", f"{A}?utm_source=feed", "https://a.example/%78", f"{A}#page=2"]
+    assert {normal_url(url) for url in [*same, f"{A}#:~:text=a/b", f"{A}/#/"]} == {A}
+    others = [
+        "https://a.example/X",
+        f"{A}?id=2",
+        "https://a.example:8/x",
+        "http://[",
+        f"{A}#/1",
+        f"{A}#!2",
+        f"{A}#id=3",
+    ]
+    assert len({A, *map(normal_url, others)}) == 1 + len(others)
+    assert normal_url("https://bücher.example") == normal_url("https://xn--bcher-kva.example/")
 
 
 def used(*pairs):

@@ -85,7 +85,7 @@ async def test_a_structured_answer_is_checked_and_the_question_stays_open(orches
             await orchestrator.respond_to_clarification(question, answer=value)
             return await path.wait(60)
 
-    assert "days: 'x' is not of type" in (await answer({"city": "Oslo", "days": "x"})).payload["message"]
+    assert 'days: "x" is not of type' in (await answer({"city": "Oslo", "days": "x"})).payload["message"]
     assert unwrapped(output_of(await answer({"city": "Oslo"}))["response"]) == "echo: city: Oslo"
     assert code_of(await answer({"city": "Rome"})) == "ALREADY_ANSWERED"
 

@@ -163,7 +163,9 @@ async def test_a_file_comes_as_it_was_when_its_job_ended(standin, embed_host, tm
         flags = ["--nats-url", host.nats_url, "--owner", host.owner, "--out-dir", tmp_path]
         if not content:  # each of these starts a process
             piped = await asyncio.to_thread(cli, "ask", "--result", handle, *flags)
-            assert (piped.stdout, "does not exist" in piped.stderr) == ("Report ready.", content is None)
+            assert (piped.stdout, "does not exist" in piped.stderr) == (
+                ("", True) if content is None else ("Report ready.", False)
+            )
     assert (heard.files, "does not exist" in heard.answer) == (presented, content is None)
 
 

@@ -33,7 +33,7 @@ async def test_a_form_takes_json_or_lines(caller, reply):
 async def test_a_reply_that_does_not_fit_is_asked_for_again_before_any_run(caller):
     heard = await caller.ask("@form", replies=["days: 3", "", "city: Oslo"])
     assert [query.prompt.split("\n")[0][-30:] for query in heard.questions[1:]] == [
-        "'city' is a required property.",
+        '"city" is a required property.',
         "The answer is empty.",
     ]
     assert len(heard.details("run")) == 2 and unwrapped(heard.answer).endswith("city: Oslo")

@@ -29,7 +29,7 @@ _WITH_TEXT_SO_FAR = ("INCOMPLETE", "BAD_OUTPUT", "BUDGET_EXCEEDED")
 
 
 def _usage(usage: Usage | None) -> records.Usage | None:
-    return records.Usage(**asdict(usage)) if usage and usage.total_tokens else None
+    return records.Usage.model_validate(usage.as_json()) if usage and usage.total_tokens else None
 
 
 class JobCall(Call):
@@ -163,6 +163,13 @@ class JobCall(Call):
             answer = json_text.to_text(result.data)
             self._show_unless_streamed(f"```json\n{json_text.to_text(result.data, indent=2)}\n```")
         await self._deliver(result)
+        for question in result.unanswered_questions if result.has_data else ():
+            self._show(events.Status(questions.unanswered_note([question]).strip()))
+        if result.missing_files:
+            reason = f"The answer is not whole: it presents {', '.join(result.missing_files)}, which DeerFlow lacks"
+            end = self._end("failed", one_line(reason), result.usage)
+            end.code, end.partial = "INCOMPLETE", answer or None
+            return end
         end = self._end("answer", usage=result.usage)
         end.answer, end.sources = answer, [records.Source(**asdict(source)) for source in result.sources] or None
         return end

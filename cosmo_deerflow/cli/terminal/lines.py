@@ -101,6 +101,7 @@ def ending(end: records.End, command: str | None) -> list[Text]:
             took = f"Done in {end.t:.1f} s" if end.t < 60 else f"Done in {clock(end.t)}"
             if usage := end.usage:
                 took += f", {usage.total_tokens:,} tokens ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
+                took += ", estimated" if usage.estimated_tokens else ""
             cost = [note(took)] if end.usage or end.handle else []
             return [*cost, *step("Continue", "--continue", end.conversation, "PROMPT")]
         case "detached":

@@ -178,6 +178,7 @@ class Usage(_Strict):
     input_tokens: Count = 0
     output_tokens: Count = 0
     total_tokens: Count = 0
+    estimated_tokens: Count = Field(0, exclude_if=lambda tokens: not tokens)
 
 
 class Source(_Strict):

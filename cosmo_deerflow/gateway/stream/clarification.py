@@ -83,12 +83,19 @@ def _question(call: Call, result: Message) -> Question | None:
     )
 
 
+def questions_of(message: Message, results: dict[str | None, Message]) -> list[Question]:
+    asked = (_question(call, results[call.id]) for call in message.tool_calls if call.id in results)
+    return list(dict.fromkeys(question for question in asked if question))
+
+
+def in_a_line(question: Question) -> str:
+    return f"{question.question} {' / '.join(question.options)}".rstrip()
+
+
 def open_question(last: Message, results: dict[str | None, Message]) -> Question | None:
     """What the run's last model message asks. Several questions at once become one."""
-    asked = (_question(call, results[call.id]) for call in last.tool_calls if call.id in results)
-    questions = list(dict.fromkeys(question for question in asked if question))
-    if not questions:
+    if not (questions := questions_of(last, results)):
         return None
     *others, question = questions
-    also = [f"Also: {other.question} {' / '.join(other.options)}".rstrip() for other in others]
+    also = [f"Also: {in_a_line(other)}" for other in others]
     return replace(question, context="\n".join(filter(None, [question.context, *also])))

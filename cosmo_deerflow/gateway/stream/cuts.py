@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
-from cosmo_deerflow.errors import one_line
+from cosmo_deerflow.errors import one_line, quoted
 from cosmo_deerflow.gateway.wire import Message
 
 OUTPUT_LIMIT = "The answer was cut at the model's output limit (its max_tokens, or its context length)"
@@ -23,6 +23,9 @@ OTHER_GUARD = "DeerFlow stopped the run before its answer, and withdrew the mode
 
 # Chat Completions and Gemini, Anthropic, Bedrock, Ollama.
 _REASON_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+# Providers keep adding reasons for a cut, so these are the ones that we know to be none. Some send `null` as text.
+_WHOLE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed", "null")
+_CALLED = ("tool_calls", "tool_call", "tool_use", "function_call")
 # Searched for, not compared: LangChain joins a reason that two chunks carry, as in `lengthlength`.
 _REASONS = [
     (re.compile("length|max_tokens|max_output_tokens|context_window"), OUTPUT_LIMIT),
@@ -40,18 +43,26 @@ _NOTICES = {
 
 
 def _reason(message: Message) -> str:
+    """The first that it has: beside a `finish_reason`, vLLM's `stop_reason` is the text that the model stopped at."""
     metadata = message.response_metadata
     details = metadata.get("incomplete_details")  # the Responses API
-    reasons = [*map(metadata.get, _REASON_FIELDS), details.get("reason") if isinstance(details, dict) else None]
-    return " ".join(reason for reason in reasons if isinstance(reason, str)).lower()
+    reasons = [details.get("reason") if isinstance(details, dict) else None, *map(metadata.get, _REASON_FIELDS)]
+    return next((reason.strip().lower() for reason in reasons if isinstance(reason, str) and reason.strip()), "")
 
 
-def provider_cut(message: Message) -> str | None:
+def _is_made_of(reason: str, words: Collection[str]) -> bool:
+    return re.fullmatch(f"(?:{'|'.join(map(re.escape, words))})*", reason, re.IGNORECASE) is not None
+
+
+def provider_cut(message: Message, accepted: Collection[str] = ()) -> str | None:
     """Why the provider did not let the model finish `message`. A missing reason proves nothing."""
     reason, metadata = _reason(message), message.response_metadata
-    for pattern, cause in _REASONS:
-        if pattern.search(reason):
-            return cause
+    if reason not in _WHOLE and not _is_made_of(reason, {*_WHOLE, *_CALLED, *map(str.lower, accepted)}):
+        named = f"finish reason {quoted(reason)}"
+        if cause := next((cause for pattern, cause in _REASONS if pattern.search(reason)), None):
+            return f"{cause}, with the {named}"
+        how = "If that means a whole answer, the operator can add it to accepted_finish_reasons"
+        return f"The model's provider ended the answer with the {named}, so it may be cut. {how}"
     if message.additional_kwargs.get("safety_termination"):
         return CONTENT_FILTER
     if metadata.get("incomplete_details") or metadata.get("status") in ("incomplete", "failed", "cancelled"):
@@ -65,7 +76,7 @@ def provider_cut(message: Message) -> str | None:
 
 def lost_its_call(message: Message) -> bool:
     """The model meant to call a tool, and no call came of it."""
-    meant = bool(message.invalid_tool_calls or re.search("tool_calls|tool_use|function_call", _reason(message)))
+    meant = bool(message.invalid_tool_calls or any(word in _reason(message) for word in _CALLED))
     return meant and not message.tool_calls
 
 

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 import msgspec
 
+from cosmo_deerflow.gateway.stream.estimate import Context
 from cosmo_deerflow.gateway.stream.messages import RunMessages
 from cosmo_deerflow.gateway.stream.sse import Frame
 from cosmo_deerflow.gateway.wire import ErrorEvent, Json, Message, TaskEvent, Token, TokenSource, Values, split_content
@@ -43,7 +44,9 @@ class UsageCounter:
 
     def __init__(self, run_id: str) -> None:
         self.listed = Usage()  # by the Gateway, with its own model calls
+        self.context = Context()
         self._run_id = run_id
+        self._task_contexts: dict[str, Context] = {}
         self._lead: dict[object, Usage] = {}  # by message
         self._subagents: dict[str, Usage] = {}  # by task
         self._included: set[str | None] = set()  # tasks whose tokens are in those of a stored message
@@ -57,29 +60,40 @@ class UsageCounter:
         subagents = (usage for task, usage in self._subagents.items() if task not in self._included)
         return max(self.listed, sum(subagents, self.lead), key=_total)
 
-    def add_call(self, message: Message) -> None:
-        if message.usage_metadata:
-            self._lead.setdefault(message.id or object(), message.usage_metadata)
+    def add_call(self, message: Message, usage: Usage | None) -> None:
+        if usage:
+            self._lead.setdefault(message.id or object(), usage)
 
     def add_task(self, event: TaskEvent) -> None:
-        known = self._subagents.get(event.task_id, Usage())
-        step = event.message.usage_metadata if event.message else None
+        known, step = self._subagents.get(event.task_id, Usage()), None
+        if message := event.message:
+            context = self._task_contexts.setdefault(event.task_id, Context())
+            step = context.usage_of(message) if message.is_lead else None
+            if not message.is_lead:
+                context.add(message)
+        else:
+            self._task_contexts.pop(event.task_id, None)
         self._subagents[event.task_id] = (
-            max(known, event.usage, key=_total) if event.usage else known + (step or Usage())
+            max(known, event.usage, key=_total) if event.usage and _total(event.usage) else known + (step or Usage())
         )
 
     def absorb(self, messages: Sequence[Message]) -> None:
         """Counts a turn's stored messages. If another run began the turn, ours are the last that fit its count."""
         openers = [m.additional_kwargs.get("run_id") for m in messages if m.type == "human"]
         is_resumed = any(openers) and self._run_id not in openers
-        room = self.listed.total_tokens
-        for age, message in enumerate(m for m in reversed(messages) if m.is_lead):
-            room -= message.usage_metadata.total_tokens if message.usage_metadata else 0
+        room, context, calls = self.listed.total_tokens, Context(), []
+        for message in messages:
+            if message.is_lead:
+                calls.append((message, context.usage_of(message)))
+            else:
+                context.add(message)
+        for age, (message, usage) in enumerate(reversed(calls)):
+            room -= usage.total_tokens if usage else 0
             if is_resumed and room < 0:
                 return
             if age and message.id not in self._lead:  # the next model call adds its subagents' tokens to it
                 self._included.update(call.id for call in message.tool_calls)
-            self.add_call(message)
+            self.add_call(message, usage)
 
 
 class Sync(Enum):
@@ -251,6 +265,8 @@ class Decoder:
                         self._side_work.add(node)
                     if node in ("model", "tools") or node.endswith(".after_model"):
                         self._update(node, _read_update(raw))
+                    elif ".before_" in node:
+                        self._counter.context.add(raw)
             case b"custom" if data.lstrip().startswith(b"{"):
                 self._custom(str(_read_custom(data).type), data)
             case b"error":
@@ -273,6 +289,7 @@ class Decoder:
             if node == "model":
                 self._whole_message(message)
             elif node == "tools":
+                self._counter.context.add(message)
                 self._events += turn.add_result(message) if message.type == "tool" else []
             elif self._sync is Sync.LIVE:
                 self._events += turn.rewrite(message)
@@ -286,7 +303,7 @@ class Decoder:
         if not message.is_lead:
             return
         self._streaming_id = None
-        self._counter.add_call(message)
+        self._counter.add_call(message, self._counter.context.usage_of(message))
         self._events += self.usage_update()
         if self._sync is Sync.LIVE or (self._sync is Sync.TOKENS_LOST and message.id == self._awaited_id):
             self._sync = Sync.LIVE

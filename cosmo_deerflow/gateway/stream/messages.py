@@ -1,7 +1,7 @@
 """A turn's messages, from a run's stream or from the thread's state, and what they add up to. No I/O."""
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -37,20 +37,23 @@ class LeadMessage:
     guard: str | None  # why DeerFlow withdrew its calls
 
     @classmethod
-    def of(cls, message: Message, text: str, guard: str | None) -> "LeadMessage":
+    def of(cls, message: Message, text: str, guard: str | None, accepted: Collection[str]) -> "LeadMessage":
         names = {call.name for call in message.tool_calls}
         if guard or message.invalid_tool_calls or names - BOOKKEEPING:
             calls = Calls.WORKING
         else:
             calls = Calls.BOOKKEEPING if names else Calls.NONE
         is_deerflows = message.is_failure or cuts.is_skill_refusal(message)
-        return cls(message.id, "" if is_deerflows else visible(text), calls, cuts.provider_cut(message), guard)
+        cut = cuts.provider_cut(message, accepted)
+        return cls(message.id, "" if is_deerflows else visible(text), calls, cut, guard)
 
 
 class RunMessages:
     """The messages between a prompt and its answer. One may come from both stream and state, and counts once."""
 
-    def __init__(self) -> None:
+    def __init__(self, accepted: Collection[str] = ()) -> None:
+        self._accepted = accepted
+        self._askers: list[Message] = []
         self.transcript = Transcript()
         self.seen = SeenUrls()
         self.title: str | None = None
@@ -71,7 +74,10 @@ class RunMessages:
         if self.has(message.id):
             return []
         guarded = guarded or "safety_termination" in message.additional_kwargs
-        kept = LeadMessage.of(message, *(cuts.split_notice(message.text) if guarded else (message.text, None)))
+        text, guard = cuts.split_notice(message.text) if guarded else (message.text, None)
+        kept = LeadMessage.of(message, text, guard, self._accepted)
+        if any(call.name == clarification.TOOL for call in message.tool_calls):
+            self._askers.append(message)
         self._ids.add(message.id)
         self._messages.append(kept)
         self.last = message
@@ -107,7 +113,7 @@ class RunMessages:
         elif withdrawn or "safety_termination" in message.additional_kwargs:
             guard = cuts.split_notice(text)[1] or (None if message.tool_calls else cuts.OTHER_GUARD)
             text = before.text if text.startswith(before.text) else text
-        self.last, self._messages[-1] = message, LeadMessage.of(message, text, guard)
+        self.last, self._messages[-1] = message, LeadMessage.of(message, text, guard, self._accepted)
         if message.is_failure or self.transcript.previewing:
             return []
         return self.transcript.rewrite(self._messages[-1].text)
@@ -162,6 +168,13 @@ class RunMessages:
     @property
     def question(self) -> Question | None:
         return clarification.open_question(self.last, self._questions) if self.last else None
+
+    @property
+    def unanswered(self) -> tuple[str, ...]:
+        """The questions after which the model went on, as it does if it calls another tool beside one."""
+        asked = [one for message in self._askers for one in clarification.questions_of(message, self._questions)]
+        still_open = clarification.questions_of(self.last, self._questions) if self.last else []
+        return tuple(dict.fromkeys(clarification.in_a_line(one) for one in asked if one not in still_open))
 
     @property
     def looks_finished(self) -> bool:

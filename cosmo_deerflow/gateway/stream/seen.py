@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from cosmo_deerflow.gateway.wire import Call, Message
-from cosmo_deerflow.model.sources import normal_url, urls_in
+from cosmo_deerflow.model.urls import normal_url, urls_in
 
 # These give back a model's own words.
 _PROSE_TOOLS = frozenset({"task", "write_todos", "ask_clarification", "present_files", "write_file", "str_replace"})

@@ -1,0 +1,47 @@
+"""Makes a result fit its Synapse. Whatever is left out, the action `file` gives in pieces."""
+
+import json
+from dataclasses import replace
+
+from cosmo_deerflow.errors import BadInput, TooLarge
+from cosmo_deerflow.model.results import Answer, Result, TextPiece
+from cosmo_deerflow.synapse.outputs import Json, write_result
+from cosmo_deerflow.synapse.sizes import SizeLimit
+
+WORST_BYTES_PER_ASCII = 4  # a quote, escaped twice by the dev Synapse
+
+
+def fitted(result: Result, size: SizeLimit) -> Json:
+    """Raises TooLarge for an answer whose text or data does not fit."""
+    while size.room(reply := write_result(result)) < 0:
+        if isinstance(result, TextPiece) and result.files:
+            result = replace(result, files=())
+        elif isinstance(result, Answer):
+            result = _smaller(result, size)
+        else:
+            break
+    return reply
+
+
+def _smaller(answer: Answer, size: SizeLimit) -> Answer:
+    if whole := [file for file in answer.files if file.data]:
+        return replace(answer, files=tuple(replace(it, data=None) if it is whole[-1] else it for it in answer.files))
+    if answer.sources:  # the unseen go last, so that a check of those that are left still finds one
+        kept = sorted(answer.sources, key=lambda source: source.seen)[: len(answer.sources) // 2]
+        if kept or all(source.seen for source in answer.sources):
+            omitted = answer.omitted_sources + len(answer.sources) - len(kept)
+            return replace(answer, sources=tuple(kept), omitted_sources=omitted)
+    if answer.question and answer.text:
+        return replace(answer, text="")
+    ids, cause = answer.ids, f"The answer is larger than this Synapse carries ({size.limit} bytes)"
+    raise TooLarge(cause, handle=ids.handle, conversation=ids.conversation, usage=answer.total_usage).then(
+        f'Read its text, and with part "rest" all else, in pieces: action "file", no filename, and handle {ids.handle}'
+    )
+
+
+def piece_of_rest(rest: Answer, offset: int, size: SizeLimit) -> TextPiece:
+    text = json.dumps(write_result(rest), separators=(",", ":"))
+    if offset > len(text):
+        raise BadInput(f"The offset {offset} is past the end, at {len(text)}")
+    length = max(size.room(write_result(TextPiece(rest.ids, "", offset, len(text), ()))) // WORST_BYTES_PER_ASCII, 1)
+    return TextPiece(rest.ids, text[offset : offset + length], offset, len(text), ())
