@@ -40,7 +40,7 @@ from cosmo_deerflow.synapse.inputs import read_request
 from cosmo_deerflow.synapse.outputs import Json, read_result, write_error
 from cosmo_deerflow.synapse.policy import ToolGuard, ToolWatch
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_request, repaired
-from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
+from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, is_in_process, stated_limit
 
 CAPABILITIES = ("research", "deerflow")
 
@@ -182,8 +182,8 @@ class DeerFlowNeuron(ServiceNeuron):
         await self._nats.aclose()
         self._runtime.reopen()
 
-    def _service(self, scope: str, namespace: str) -> JobService:
-        return JobService(self._runtime, scope, events_name=events_name(self._settings, namespace))
+    def _service(self, scope: str, namespace: str, *, private: bool = False) -> JobService:
+        return JobService(self._runtime, scope, events_name=events_name(self._settings, namespace), private=private)
 
 
 class DeerFlowAxon(StreamingAxon):
@@ -191,6 +191,7 @@ class DeerFlowAxon(StreamingAxon):
 
     Keywords that are settings go to the Neuron, and the rest, such as `glia`, to the Axon. Conversations, keys
     and handles belong to the namespace and the id, or else to all Axons and Neurons with the same `scope`.
+    On a Synapse that other processes reach, it refuses prompts that would share the login's long-term memory.
     """
 
     def __init__(
@@ -208,7 +209,7 @@ class DeerFlowAxon(StreamingAxon):
 
     def attach_to(self, dendrite: Dendrite) -> None:
         super().attach_to(dendrite)
-        if not self._scope:
-            scope = namespace_scope(dendrite.namespace, self.neuron_id)
-            self.neuron.service = self.neuron._service(scope, dendrite.namespace)
+        scope = f"neuron.{self._scope}" if self._scope else namespace_scope(dendrite.namespace, self.neuron_id)
+        private = not is_in_process(dendrite.synapse)
+        self.neuron.service = self.neuron._service(scope, self._scope or dendrite.namespace, private=private)
         self._jobs = self.neuron.service

@@ -9,6 +9,7 @@ from cosmonapse.synapse.dev import DevSynapseServer
 from hypothesis import settings
 
 from cosmo_deerflow.settings.loading import ENV_PREFIX, OTHER_ENV_NAMES
+from cosmo_deerflow.settings.secret_files import KEY_SECRET, ensure_secret
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.callers import calling, orchestrating
 from tests.harness.gateways import LOGIN, NO_REAL_GATEWAY, REAL_LOGIN, REAL_TOKEN, REAL_URLS, TOKEN, GatewayAt
@@ -31,6 +32,7 @@ def _own_home(tmp_path_factory):
             if name in theirs or name.startswith(ENV_PREFIX):
                 patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        ensure_secret(KEY_SECRET)
         yield
 
 

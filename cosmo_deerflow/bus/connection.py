@@ -95,7 +95,9 @@ class NatsConnection:
 
     def _explained(self, errors: list[Exception]) -> LoginFailed | Unreachable:
         if any("authorization" in str(error).lower() for error in errors):
-            return LoginFailed(f"NATS at {self.servers} rejected the credentials: check nats_url or nats_creds")
+            return LoginFailed(f"NATS at {self.servers} rejected the credentials: check nats_url or nats_creds").then(
+                "`start --local` lets in only the OS user who runs it" if "//127.0.0.1:" in self.servers else ""
+            )
         if any(isinstance(error, ssl.SSLError | nats_errors.SecureConnWantedError) for error in errors):
             return Unreachable(f"TLS with NATS at {self.servers} failed: check the scheme and nats_ca_file")
         if any(isinstance(error, aiohttp.WSServerHandshakeError) for error in errors):

@@ -18,6 +18,7 @@ from synadia_ai.agents import (
 
 from cosmo_deerflow.errors import BadSetting, first_problem, quoted
 from cosmo_deerflow.settings.common import NatsSettings
+from cosmo_deerflow.settings.secret_files import with_local_token
 
 # These say nothing of how to connect, or concern only the advisories that the NATS CLI watches.
 _COSMETIC_FIELDS = frozenset({"name", "description", "color_scheme", "jetstream_event_prefix"})
@@ -114,7 +115,7 @@ def _login(context: _Context, creds_file: Path | None) -> Credentials:
         nkey = None if creds else context.nkey
         bundle = resolve_nats_connection_bundle(url=context.url, creds=creds, nkey=nkey, identity="signed")
         return Credentials(bundle.connection_options, bundle.signer)
-    options = resolve_nats_connection_bundle(url=context.url).connection_options
+    options = resolve_nats_connection_bundle(url=with_local_token(context.url)).connection_options
     servers = {"servers": options["servers"]}
     if context.user_jwt:
         seed = context.user_seed or (context.nkey and Path(context.nkey).expanduser().read_text().strip())

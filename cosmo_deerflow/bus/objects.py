@@ -12,10 +12,12 @@ from typing import IO, cast
 
 from nats import errors as nats_errors
 from nats.aio.client import Client
+from nats.js import JetStreamContext
 from nats.js import errors as js_errors
 from nats.js.api import ObjectInfo, ObjectStoreConfig
 from nats.js.object_store import ObjectStore
 
+from cosmo_deerflow.bus import streams
 from cosmo_deerflow.errors import BadInput, BadSetting, Unreachable, quoted
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 # Anyone in the account can list a bucket, so what a failed prompt leaves there must expire.
 TTL_S = 3600
 MAX_OBJECT_BYTES = 1 << 30
+MAX_BUCKET_BYTES = 4 << 30  # where the account requires a limit
 FETCH_TIMEOUT_S = 300
 CHUNK_BYTES = 128 << 10
 
@@ -41,11 +44,17 @@ class Bucket:
             try:
                 return await jetstream.object_store(self.name)
             except js_errors.BucketNotFoundError:
-                return await jetstream.create_object_store(self.name, ObjectStoreConfig(ttl=TTL_S))
+                return await streams.create(jetstream, self._make, MAX_BUCKET_BYTES)
+        except (js_errors.BadRequestError, js_errors.ServerError) as error:
+            raise BadSetting(f"object_store: NATS refuses the bucket {self.name}: {error.description}") from None
         except nats_errors.Error as error:
             raise BadSetting(
                 f"object_store: cannot open the bucket {self.name}; NATS needs JetStream (nats-server -js)"
             ) from error
+
+    async def _make(self, jetstream: JetStreamContext, replicas: int, max_bytes: int | None) -> ObjectStore:
+        config = ObjectStoreConfig(ttl=TTL_S, replicas=replicas, max_bytes=max_bytes)
+        return await jetstream.create_object_store(self.name, config)
 
     async def put(self, file: IO[bytes]) -> str:
         """Stores `file` under a random name, and returns that.

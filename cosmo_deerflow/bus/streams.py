@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 from nats import errors as nats_errors
 from nats.aio.client import Client
@@ -16,6 +17,32 @@ Connect = Callable[[], Awaitable[Client]]
 TIMEOUT_S = 3
 CLUSTER_REPLICAS = 3
 _STORE_FAILED = 10077  # the stream is at one of its limits
+_NEEDS_MAX_BYTES = 10113
+MAX_STREAM_BYTES = 256 << 20  # where the account requires a limit
+T = TypeVar("T")
+
+
+async def create(
+    jetstream: JetStreamContext, make: Callable[[JetStreamContext, int, int | None], Awaitable[T]], most_bytes: int
+) -> T:
+    """Calls `make` with a number of replicas and a `max_bytes` that NATS takes. It raises what NATS said last."""
+
+    async def attempt(replicas: int) -> T:
+        try:
+            return await make(jetstream, replicas, None)
+        except js_errors.APIError as error:
+            if error.err_code != _NEEDS_MAX_BYTES:
+                raise
+        # NATS reserves the bytes at once, so leave most of the account to others.
+        account = await jetstream.account_info()
+        limits = tier.limits if (tier := (account.tiers or {}).get(f"R{replicas}")) else account.limits
+        caps = most_bytes, limits.storage_max_stream_bytes, limits.max_storage // (4 * replicas)
+        return await make(jetstream, replicas, min(cap for cap in caps if cap > 0))
+
+    try:
+        return await attempt(CLUSTER_REPLICAS)
+    except js_errors.APIError:  # a single server, or a smaller cluster
+        return await attempt(1)
 
 
 class Stream:
@@ -32,7 +59,7 @@ class Stream:
             try:
                 config = (await jetstream.stream_info(self.name)).config
             except js_errors.NotFoundError:
-                await self._make(jetstream)
+                await create(jetstream, self._make, MAX_STREAM_BYTES)
                 return
             if missing := set(self._config.subjects or []).difference(config.subjects or []):
                 await jetstream.update_stream(replace(config, subjects=[*(config.subjects or []), *missing]))
@@ -50,11 +77,8 @@ class Stream:
                 await self.open()
                 await jetstream.publish(subject, data, TIMEOUT_S, self.name, headers)
 
-    async def _make(self, jetstream: JetStreamContext) -> None:
-        try:
-            await jetstream.add_stream(replace(self._config, num_replicas=CLUSTER_REPLICAS))
-        except js_errors.APIError:  # a single server, or a smaller cluster
-            await jetstream.add_stream(self._config)
+    async def _make(self, jetstream: JetStreamContext, replicas: int, max_bytes: int | None) -> None:
+        await jetstream.add_stream(replace(self._config, num_replicas=replicas, max_bytes=max_bytes))
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[JetStreamContext]:

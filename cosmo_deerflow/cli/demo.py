@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import signal
 from contextlib import AsyncExitStack
 from typing import Any
@@ -19,6 +20,7 @@ from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.host.host import Host
 from cosmo_deerflow.host.local_nats import local_nats
 from cosmo_deerflow.host.process import Process
+from cosmo_deerflow.settings.common import shown
 from cosmo_deerflow.settings.gateway import GatewaySettings
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.testing import StandInGateway
@@ -62,9 +64,9 @@ async def _run(given: Settings) -> bool:
             gateway = await stack.enter_async_context(StandInGateway(version="2.0"))
             settings = Settings.model_validate({"deerflow_url": gateway.url} | OWN_SETTINGS)
             click.echo("DeerFlow: a scripted stand-in, with no model. Pass --deerflow-url to use a real one.")
-        nats_url = await stack.enter_async_context(local_nats())
+        nats_url = await stack.enter_async_context(local_nats(token=secrets.token_hex(32)))
         settings.nats_url = SecretStr(nats_url)
-        click.echo(f"NATS:     {nats_url}, started for this demo")
+        click.echo(f"NATS:     {shown(nats_url)}, started for this demo")
         process = Process(settings, stack)
         await Host(process).start(synadia=True, neuron=True)
         orchestrator = Dendrite(synapse=await process.synapse(), namespace=process.namespace, heartbeat_s=0)

@@ -12,7 +12,7 @@ from pydantic import JsonValue
 
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreachable, quoted
+from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, LoginFailed, Unreachable, quoted
 from cosmo_deerflow.gateway.http import HttpStatusError
 from cosmo_deerflow.host import checks
 from cosmo_deerflow.host.process import Process
@@ -67,11 +67,15 @@ async def _check_bus(report: Report, process: Process, synadia: bool) -> None:
 async def _check_deerflow(report: Report, runtime: Runtime, private: bool) -> None:
     settings, accounts = runtime.settings, runtime.accounts
     try:
-        token_problem = await accounts.prove()
+        try:
+            await accounts.prove()
+        except (LoginFailed, Forbidden) as error:
+            report.note("deerflow_reachable")
+            report.note("deerflow_token", error)
+            return
         report.note("deerflow_reachable")
         if settings.deerflow_token:
-            advice = f"deerflow_token is not used: {token_problem}. {checks.TOKEN_PLACE}"
-            report.note("deerflow_token", token_problem and advice)
+            report.note("deerflow_token")
         models = await (runtime.gateway if accounts.uses_login else accounts.service).models()
     except LoginFailed as error:
         report.note("deerflow_login", error)

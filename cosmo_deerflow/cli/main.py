@@ -23,6 +23,7 @@ COMMANDS = (
     "attach",
     "tools",
     "init",
+    "secret",
 )
 EXIT_FAILURE, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
 

@@ -14,11 +14,12 @@ from cosmo_deerflow.host.host import Host
 from cosmo_deerflow.host.local_nats import claimed_store, local_nats
 from cosmo_deerflow.host.process import Process, serve
 from cosmo_deerflow.settings.agent import require_owner, slug
+from cosmo_deerflow.settings.common import shown
 from cosmo_deerflow.settings.loading import Settings, default_job_store, state_folder
+from cosmo_deerflow.settings.secret_files import KEY_SECRET, NATS_PORT, NATS_TOKEN, ensure_secret, published_url
 
 log = logging.getLogger(__name__)
 
-NATS_PORT = 4222
 LOCAL_JOB_QUEUE = "DEERFLOW_JOBS"
 
 
@@ -34,7 +35,7 @@ def go_local(settings: Settings, flags: Mapping[str, object]) -> None:
 
 @click.command()
 @click.option("--synadia/--no-synadia", default=True, help="With --no-synadia, serve only the Neuron.")
-@click.option("--local", is_flag=True, help="Run a nats-server on loopback. Implies --shared-memory and a job queue.")
+@click.option("--local", is_flag=True, help="Run a nats-server for you alone. Implies --shared-memory and a job queue.")
 @setting_flags()
 def start(synadia: bool, local: bool, **flags: object) -> None:
     """Serve DeerFlow as a Synadia agent and, with a namespace or a Synapse, as a Neuron."""
@@ -47,10 +48,14 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
     async def host(process: Process) -> None:
         if local:
             store = process.stack.enter_context(claimed_store(state_folder() / "nats" / settings.address))
-            url = await process.stack.enter_async_context(local_nats(NATS_PORT, store=store))
-            settings.nats_url = SecretStr(url)
+            ensure_secret(KEY_SECRET)
+            token = ensure_secret(NATS_TOKEN).hex()  # it stays the same, so that clients outlive a restart
+            url = await process.stack.enter_async_context(local_nats(NATS_PORT, store=store, token=token))
+            url_file = process.stack.enter_context(published_url(url))
+            settings.nats_url = SecretStr(shown(url))
             settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
-            log.info("NATS is at %s and keeps its streams in %s", url, store)
+            log.info("NATS is at %s and keeps its streams in %s", shown(url), store)
+            log.info("stock tools need its URL with the token, which is in %s", url_file)
         if settings.tools_port:  # up before DeerFlow's first run, and closed after the last has drained
             from cosmo_deerflow.tools.server import serve_tools
 

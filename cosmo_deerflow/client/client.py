@@ -49,6 +49,7 @@ class ConnectOptions(NatsKeywords, total=False):
     owner: str | None
     session: str | None
     caller_grace_s: float | None
+    key_secret: str | None
 
 
 class PromptOptions(TypedDict, total=False):
@@ -58,6 +59,7 @@ class PromptOptions(TypedDict, total=False):
     model: str | None
     assistant: str | None
     conversation: str | None
+    user: str | None
     files: Iterable[FileInput] | None
     key: str | None
     token_budget: int | None
@@ -157,6 +159,7 @@ class Client:
         request = RunRequest(
             prompt,
             conversation=options.get("conversation"),
+            user=options.get("user"),
             mode=options.get("mode"),
             model=options.get("model"),
             assistant=options.get("assistant"),
@@ -214,13 +217,13 @@ class Client:
         listed = [skill for skill in skills if isinstance(skill, dict)] if isinstance(skills, list) else []
         return {str(skill.get("name")): str(skill.get("description") or "") for skill in listed}
 
-    async def memory(self, *, conversation: str | None = None) -> JsonValue:
-        """What DeerFlow remembers of this caller. An unsigned one names the `conversation` that it means."""
-        return expect(Notice, await self.request(PlainRequest("memory", conversation))).facts.get("memory")
+    async def memory(self, *, conversation: str | None = None, user: str | None = None) -> JsonValue:
+        """What DeerFlow remembers of this caller, of a `conversation` or, on a Dendrite, of a `user`."""
+        return expect(Notice, await self.request(PlainRequest("memory", conversation, user))).facts.get("memory")
 
-    async def forget(self, *, conversation: str | None = None) -> None:
+    async def forget(self, *, conversation: str | None = None, user: str | None = None) -> None:
         """Erases what `memory` shows."""
-        await self.request(PlainRequest("forget", conversation))
+        await self.request(PlainRequest("forget", conversation, user))
 
     async def request(self, request: Request) -> Result:
         """The reply to any request that is no prompt, such as one that was read from a text command."""

@@ -17,11 +17,10 @@ from cosmo_deerflow.model.events import Event
 from cosmo_deerflow.model.requests import Request, RunRequest
 from cosmo_deerflow.model.results import Result
 from cosmo_deerflow.synapse import privates
-from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
 from cosmo_deerflow.synapse.inputs import write_request
 from cosmo_deerflow.synapse.signals import Ending
-from cosmo_deerflow.synapse.sizes import limit_of
+from cosmo_deerflow.synapse.sizes import limit_of, unwrapped
 
 SILENCE_S = 45.0  # three of our Axon's keepalives
 
@@ -106,8 +105,7 @@ class DendriteTransport:
                 await neuron.aclose()
 
     def _bucket(self) -> Bucket:
-        synapse = self._dendrite.synapse
-        nc = privates.nats_client(synapse.inner if isinstance(synapse, ConcurrentSynapse) else synapse)
+        nc = privates.nats_client(unwrapped(self._dendrite.synapse))
         if not (nc and self._object_store):
             limit = limit_of(self._dendrite.synapse).limit
             raise BadInput(f"The files are too large: a signal on this Synapse holds {limit} bytes").then(

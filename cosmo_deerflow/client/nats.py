@@ -93,10 +93,13 @@ class NatsTransport:
                 raise
 
     async def wire_key(self, key: str) -> tuple[str, str | None]:
-        if (await self.host()).sender is None:
-            return keys.unsigned_key(key), None
-        earlier = keys.unsigned_key(key) if keys.has_secret() else key
-        return key, None if earlier == key else earlier
+        is_signed = (await self.host()).sender is not None
+        if keys.is_random(key):
+            return key, None
+        secret = keys.secret_of(self._settings)
+        if is_signed:
+            return key, keys.unsigned_key(key, secret) if secret else None
+        return keys.unsigned_key(key, secret), None
 
     async def recover(self) -> bool:
         if self._agent is None or (self._is_cut_off and not self._link.nc.is_connected):

@@ -56,6 +56,7 @@ def repair_request(
     return RunRequest(
         schemas.correction("; ".join(problems), f"Your answer {one_line(answer.data.text, MAX_QUOTED_CHARS)}"),
         conversation=answer.ids.conversation,
+        user=terms.user,
         mode=terms.mode,
         model=terms.model,
         assistant=terms.assistant,

@@ -13,6 +13,10 @@ from cosmo_deerflow.settings.gateway import GatewaySettings
 
 Flow = AsyncGenerator[httpx.Request, httpx.Response]
 LOCKOUT_PAUSE_S = 30
+BASIC_REFUSED = (
+    "DeerFlow 2.1.0 and later refuse any login that comes with a Basic Authorization header, which the user and "
+    "password in deerflow_url make: have the proxy remove that header, or set deerflow_token"
+)
 _CSRF = secrets.token_hex(16)  # the Gateway only compares the header with the cookie, so any pair will do
 
 
@@ -73,9 +77,14 @@ class Login(httpx.Auth):
         if response.status_code in (401, 403):
             await response.aread()
         if wants_login(response):
-            await self._renew(sent)
+            try:
+                await self._renew(sent)
+            except LoginFailed as error:
+                is_suspect = "Authorization" in request.headers and not self._options.deerflow_password
+                raise error.then(BASIC_REFUSED if is_suspect and self._options.deerflow_cookie else "") from None
             request.headers.update(self._headers)
-            yield request
+            if (yield request).status_code == 401 and "Authorization" in request.headers:
+                raise LoginFailed("DeerFlow refused a fresh login").then(BASIC_REFUSED)
 
     def _use(self, cookies: dict[str, str]) -> None:
         csrf = cookies.setdefault("csrf_token", _CSRF)

@@ -12,6 +12,7 @@ from msgspec import UNSET
 from cosmo_deerflow.errors import BadInput, BridgeError, ModelFailed, RunCancelled, RunFailed, Unreachable, one_line
 from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.http import HttpStatusError, TransportError
+from cosmo_deerflow.gateway.launch import AWAITS_APPROVAL, HOW_TO_APPROVE
 from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.stream import cuts
 from cosmo_deerflow.gateway.stream.decoder import Decoder, UsageCounter
@@ -259,6 +260,8 @@ class Follower:
         """Status `error` alone decides nothing: 2.0 gives it to every run after a model failure in the
         thread, and 2.1 to a good answer that left a file unpresented."""
         turn, decoder = self._turn, self._decoder
+        if run.awaits_approval:
+            raise RunFailed(AWAITS_APPROVAL).then(HOW_TO_APPROVE)
         if not (decoder.whole or decoder.error or run.status in ("success", "interrupted")):
             decoder.error = await self._gateway.run_error(*self._ids)
         if decoder.error:

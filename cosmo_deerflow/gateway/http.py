@@ -162,7 +162,8 @@ class Http:
         """A successful response."""
         response = await self._send(method, path, self._auth, arguments)
         if wants_login(response):
-            raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}")
+            added = "DeerFlow 2.1.0 and later do so if a proxy adds an Authorization header"
+            raise LoginFailed(f"DeerFlow refused a fresh login: {_detail(response)}").then(added)
         if not response.is_success:
             # A forward proxy's refusal is a page, where DeerFlow's is JSON.
             route = "" if "json" in response.headers.get("content-type", "") else self._pool.route

@@ -15,6 +15,8 @@ LOOK_S = 6
 LOOK_EVERY_S = 0.25
 # Many quick tries, since each reaches the worker that holds the run only by chance.
 CANCEL_DELAYS_S = (0, *[0.05] * 20, 0.5, 1, 1.5)
+AWAITS_APPROVAL = "DeerFlow has paused the run until someone approves its tool calls (waiting_for_input)"
+HOW_TO_APPROVE = "Decide in DeerFlow's web UI, or stop the job, which rejects them. That frees its conversation"
 
 
 class Launch:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.gateway.wire import Checkpoint, JsonObject
+from cosmo_deerflow.gateway.wire import REJECTS, Checkpoint, JsonObject, RunInfo
 from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.requests import ChatMessage, RunOptions
 
@@ -64,6 +64,13 @@ def resume_body(input: JsonValue, options: RunOptions, metadata: Mapping[str, ob
         "on_disconnect": "continue",
         "multitask_strategy": "reject",
     }
+
+
+def rejection_body(paused: RunInfo, options: RunOptions) -> dict[str, object]:
+    """A run that goes on from `paused`, with each call that waits for approval rejected."""
+    calls = ({name: call.get(name) for name in ("tool_call_id", "request_id")} for call in paused.approvals)
+    command = {"resume": {"responses": [call | {"option_id": "reject"} for call in calls]}}
+    return resume_body(None, options, {REJECTS: paused.run_id}) | {"command": command}
 
 
 def _earlier(said: ChatMessage) -> JsonObject:

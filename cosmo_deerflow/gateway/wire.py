@@ -22,6 +22,7 @@ else:
 JsonObject = dict[str, Json]
 Content = str | list[str | JsonObject] | None
 DEFAULT_DEBOUNCE_S = 30
+REJECTS = "cosmo_deerflow_rejects"  # in a run's metadata: the id of the run whose calls it rejects
 
 
 def split_content(content: Content) -> tuple[str, str]:
@@ -219,8 +220,19 @@ class RunInfo(Struct, kw_only=True):
 
     @property
     def is_background(self) -> bool:
-        """DeerFlow started it by itself, to tell the model of a background task."""
-        return "mcp_task_notification" in self.metadata
+        """DeerFlow started it by itself, as to tell the model of a background task; or it only rejects tool calls."""
+        return any(mark in self.metadata for mark in ("mcp_task_notification", "deerflow_origin", REJECTS))
+
+    @property
+    def awaits_approval(self) -> bool:
+        return self.status == "waiting_for_input"
+
+    @property
+    def approvals(self) -> list[JsonObject]:
+        """The calls that wait, each with its `tool_call_id` and `request_id`."""
+        pause = self.metadata.get("hitl_approval")
+        actions = pause.get("actions") if isinstance(pause, dict) else None
+        return [action for action in actions if isinstance(action, dict)] if isinstance(actions, list) else []
 
 
 class RunArguments(Struct, kw_only=True):

@@ -11,9 +11,9 @@ from cosmo_deerflow.errors import BadSetting, BridgeError, nearest, quoted
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.threads.accounts import TOKEN_PLACE
 
 CROSSING_S = 0.3
-TOKEN_PLACE = "DeerFlow 2.1's `make up` keeps it in $DEER_FLOW_HOME/.internal-auth-token"
 
 
 def serves_neuron(settings: Settings, *, synadia: bool) -> bool:

@@ -144,7 +144,7 @@ class Host:
         await self.process.stack.enter_async_context(metrics.served(self._settings.metrics_host, port))
 
     async def _first_check(self, *, private: bool) -> None:
-        """Only long-term memory stops us here: a Gateway that is down may come back."""
+        """Only callers who cannot be kept apart stop us here: a Gateway may come back, or be given our token."""
         health = self._health
         health.private = private
         await health.check()
@@ -152,9 +152,9 @@ class Host:
             raise health.problem
         await health.report()
         await health.check_setup()
-        if self.runtime.accounts.uses_token:
+        if self.runtime.accounts.uses_token and not health.problem:
             log.info("deerflow_token is proven: each caller is a DeerFlow user of their own")
-        elif self._settings.shared_memory:
+        elif self._settings.shared_memory and not self.runtime.accounts.uses_token:
             log.info("DeerFlow's long-term memory is shared: if it is on, what one caller says can reach the others")
 
     async def _synadia_side(self) -> list[Dendrite]:

@@ -56,16 +56,18 @@ def _die_with_parent() -> None:
 
 
 @asynccontextmanager
-async def local_nats(*ports: int, store: Path | None = None) -> AsyncIterator[str]:
+async def local_nats(*ports: int, store: Path | None = None, token: str | None = None) -> AsyncIterator[str]:
     """Yields the URL of a server on the first of `ports` that is free, or else on any port.
 
-    It has JetStream if it has a `store`.
+    It has JetStream if it has a `store`. With a `token`, which the URL then holds, other OS users cannot connect.
     """
     with tempfile.TemporaryDirectory(prefix="cosmo-deerflow-") as folder:
+        config = Path(folder, "nats.conf")  # the folder is private, and a command line is not
+        config.write_text(f'authorization {{token: "{token}"}}\n' if token else "debug: false\n")
         for port in (*ports, ANY_PORT):
             server = await asyncio.create_subprocess_exec(
                 nats_server_path(),
-                *("-a", "127.0.0.1", "-p", str(port), "--ports_file_dir", folder),
+                *("-c", str(config), "-a", "127.0.0.1", "-p", str(port), "--ports_file_dir", folder),
                 *(("-js", "-sd", str(store)) if store else ()),
                 stderr=asyncio.subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C must not end it before we have drained
@@ -73,7 +75,7 @@ async def local_nats(*ports: int, store: Path | None = None) -> AsyncIterator[st
             )
             try:
                 if url := await _url(server, Path(folder)):
-                    yield url
+                    yield url.replace("://", f"://{token}@") if token else url
                     return
             finally:
                 with suppress(ProcessLookupError):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.gateway.launch import cancel_run
 from cosmo_deerflow.gateway.wire import unix_time
+from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.jobs import Conversation, Job, Refused, Stray
 from cosmo_deerflow.model.stored import Chore
 from cosmo_deerflow.store.backlog import Backlog
@@ -76,7 +77,8 @@ class Chores:
     async def _erase(self, chore: Chore) -> None:
         """The later erasures are left out for a user who has talked since, whose new facts they would take too."""
         gateway = self.accounts.client(chore.user)
-        has_talked = any(unix_time(thread.updated_at) > chore.since for thread in await gateway.search({}, limit=1))
+        latest = await gateway.search({}, limit=len(await gateway.search({records.PINNED: True})) + 1)  # pinned first
+        has_talked = any(unix_time(thread.updated_at) > chore.since for thread in latest)
         if not has_talked or len(chore.erase_at) == len(ERASE_AGAIN_S):
             await gateway.erase_memory()
         if later := () if has_talked else tuple(due for due in chore.erase_at[1:] if due > self.store.now()):
@@ -116,7 +118,8 @@ class Chores:
         began, accounts, user = time.time(), self.accounts, conversation.user
         if (keys := await self.conversations.mark(conversation, used)) is None:
             return
-        if user and user == accounts.conversation_user(self.store.scope, conversation.locator):
+        is_alone = user == accounts.conversation_user(self.store.scope, conversation.locator)
+        if user and is_alone and not ids.tag_in(conversation.locator):  # a named user has other conversations
             await self.erase_memory(user)
         owners = {one.thread_id: one.user for one in (conversation, *(key.thread for key in keys))}
         for thread_id, owner in owners.items():

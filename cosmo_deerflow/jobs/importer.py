@@ -51,7 +51,7 @@ from cosmo_deerflow.store.conversations import ConversationStore
 from cosmo_deerflow.store.jobs import Conflict, JobStore, Texts
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads import records
-from cosmo_deerflow.threads.conversations import Thread, Threads
+from cosmo_deerflow.threads.conversations import Session, Thread, Threads
 from cosmo_deerflow.threads.records import KeyRecord, Metadata
 from cosmo_deerflow.threads.runs import MAX_LISTED, ListedRun, furthest, list_runs
 
@@ -194,14 +194,25 @@ class Importer:
     async def take_all(self) -> AsyncIterator[BridgeError | None]:
         """Imports every conversation that a search can find, and yields for each, with its error if it has one."""
         await self._accounts.identify()
+        keys = []
         async for thread, index in self._all_threads():
             try:
-                if thread and not _is_only_a_key(thread):
+                if thread and _is_only_a_key(thread):
+                    keys.append(thread)
+                elif thread:
                     await self._import(thread, list(released.jobs(thread.metadata)))
                     yield None
                 if index:
                     await self._accounts.service.delete_thread(index)
             except GatewayError as error:
+                yield error
+        for thread in keys:  # each leads to a conversation, which may be a user's whom no search reaches
+            try:
+                record = records.read(KeyRecord, thread.metadata, records.KEY)
+                is_missing = record and not await self.store.get(record.job)
+                if is_missing and await self.key_thread(self._owner(thread, Caller()), thread):
+                    yield None
+            except (GatewayError, NotFound) as error:
                 yield error
         await self._take_erasures()
 
@@ -400,6 +411,8 @@ class Importer:
         )
         job = Job(found.id, thread.conversation, 0, "running", run, found.created, updated, key=key)
         job = replace(job, run_id=last.id if last else None, one_handle=bool(key or (record and record.one_handle)))
+        if key and not record and isinstance(self.threads, Session):
+            job = replace(job, locator=key.thread.locator)
         if record:
             job = replace(job, usage=record.usage, total_usage=record.total_usage)
         await self._add_earlier_runs(job, found)

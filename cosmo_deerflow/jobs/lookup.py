@@ -21,6 +21,7 @@ from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.jobs import JobStore
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads.catalog import run_options
+from cosmo_deerflow.threads.conversations import Session
 
 _ENCODER = msgspec.json.Encoder(order="sorted")
 
@@ -56,10 +57,25 @@ class Lookup:
                 return job
             raise NotFound("No such job: no run has that handle or key here, or its thread was deleted")
         handle = Handle.read(ref.handle)
+        is_public = isinstance(self.importer.threads, Session) and ids.is_job_id(handle.target)
+        if is_public and (job := await self._by_keys_locator(caller, handle)):
+            return job
         conversation = await self.importer.conversation(caller, handle.locator)
         if not (conversation and (job := await self.importer.job(conversation, handle.target))):
             raise ids.unknown_handle()
+        # Anyone can make such a handle from a job's id. Only 0.2.0 handed them out.
+        is_own = caller.sender and caller.sender == job.caller.sender
+        if is_public and not (is_own or (job.one_handle and not job.locator)):
+            raise ids.unknown_handle()
         return job
+
+    async def _by_keys_locator(self, caller: Caller, handle: Handle) -> Job | None:
+        keys, job = self.importer.threads.private, await self.store.get(handle.target)
+        if not job and (thread := await keys.find(caller, handle.locator)):
+            job = await self.importer.key_thread(caller, thread)
+        if job and job.key and job.id == handle.target:
+            return job if job.key.thread.thread_id in keys.places(caller, handle.locator) else None
+        return None
 
     async def by_id(self, caller: Caller, job_id: str, *, is_operator: bool) -> Job:
         """An id is no secret, so it takes a name to use one."""
@@ -139,9 +155,10 @@ async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucke
         digests = [(it.filename, await bucket.digest(it.object) or it.object) for it in request.objects]
         variants.append(sorted([*attached, *digests]))
     history, schema, options = list(map(asdict, request.history)), request.output_schema, run_options(request, settings)
+    user = [] if request.user is None else [request.user]
     meaning = schema and schemas.canonical(schemas.unwrapped(schema))
     asked = {
-        ids.digest(json.dumps([request.prompt, history, request.conversation, each], sort_keys=True))
+        ids.digest(json.dumps([request.prompt, history, request.conversation, each, *user], sort_keys=True))
         for each in ([schema] if meaning == schema else [schema, meaning])
     }
     choices = [[request.mode, request.model, request.assistant], [options.mode, options.model, options.assistant]]
@@ -151,6 +168,7 @@ async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucke
         "history": [history],
         "files": variants,
         "conversation": [request.conversation],
+        "user": [request.user],
         "output_schema": [meaning],
         **dict(zip(("mode", "model", "assistant"), zip(*choices, strict=True), strict=True)),
     }

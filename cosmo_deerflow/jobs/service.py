@@ -29,9 +29,9 @@ from cosmo_deerflow.jobs.scheduler import Scheduler, every
 from cosmo_deerflow.jobs.session import SessionLock
 from cosmo_deerflow.jobs.submission import MAX_TRIES, Submission
 from cosmo_deerflow.jobs.turns import KeyTaken, Planner
-from cosmo_deerflow.model import ids
+from cosmo_deerflow.model import ids, questions
 from cosmo_deerflow.model.events import Queued
-from cosmo_deerflow.model.jobs import MOVED_ON, Job, Refused, Stop
+from cosmo_deerflow.model.jobs import MOVED_ON, Job, Refused, Stop, Stray
 from cosmo_deerflow.model.requests import (
     Caller,
     FileRequest,
@@ -48,8 +48,8 @@ from cosmo_deerflow.store.backlog import Backlog
 from cosmo_deerflow.store.conversations import ConversationStore
 from cosmo_deerflow.store.jobs import DAY_S, JobStore
 from cosmo_deerflow.store.texts import TextStore
-from cosmo_deerflow.threads import catalog, files, memory
-from cosmo_deerflow.threads.conversations import Session, Threads
+from cosmo_deerflow.threads import approvals, catalog, files, memory
+from cosmo_deerflow.threads.conversations import Session, Threads, locate
 
 RETENTION_EVERY_S = 600
 
@@ -235,11 +235,15 @@ class JobService:
         files.check_objects(request, self.runtime.bucket)
         if request.key is not None and context.caller.anonymous and not ids.is_uuid(request.key):
             raise BadInput("The key of an unsigned request must be a random UUID, since whoever knows it has the job")
+        said = [request.prompt, *(message.text for message in request.history)]
+        if any("\0" in text for text in (*said, questions.as_text(request.reply.answer) if request.reply else "")):
+            raise BadInput("The prompt holds a NUL character, which DeerFlow cannot store: send binary data as a file")
+        _check_user(request.user, context.caller)
         if request.output_schema is not None:
             await schemas.check_schema(request.output_schema)
         await self._accounts.identify()
-        if self._private or context.caller.private:
-            await self._accounts.require_private()
+        if self._private or context.caller.private or request.user is not None:
+            await self._accounts.require_private(even_if_shared=request.user is not None)
         await self._accounts.prove()
 
     async def _submit(
@@ -306,8 +310,17 @@ class JobService:
             job = await self._lookup.job(caller, request.job)
         job = await self._lookup.caught_up(job) if job.state == "input_required" else job
         job, is_stopped = await self._follower.stop(await self._follower.standing(job) if is_own else job)
+        if job.error and job.run_id and not (job.successor or job.is_under_way):
+            job, is_stopped = await self._reject_calls(job, is_stopped)
         self.stopped(job.id)
         return Stopped(job.ids if is_own else None, is_stopped, job.total_usage)
+
+    async def _reject_calls(self, job: Job, is_stopped: bool) -> tuple[Job, bool]:
+        """A job that has ended may have left a run that waits for approval, and blocks its conversation."""
+        with suppress(Unreachable, Refused):  # the job has ended all the same
+            if rejection := await approvals.reject(self._accounts.client(job.conversation.user), job):
+                return await self.store.update(job, Stray(rejection.run_id, rejection.usage)) or job, True
+        return job, is_stopped
 
     async def _file(self, request: FileRequest, context: RequestContext) -> Result:
         job, run_id = await self._lookup.job(context.caller, request.job), None
@@ -339,8 +352,11 @@ class JobService:
                 "You have no DeerFlow user of your own here, so its memory is not yours to read or erase: "
                 "that takes a host with deerflow_token and no named session"
             )
+        _check_user(request.user, caller)
+        if request.conversation is None and request.user is not None:
+            own = [accounts.named_user(self.store.scope, ids.tag_of_user(request.user))]
         if request.conversation is not None:
-            if not (where := await self.importer.conversation(caller, ids.locator_of(request.conversation))):
+            if not (where := await self.importer.conversation(caller, locate(request.conversation, request.user))):
                 raise ids.unknown_conversation()
             own = [where.user] if where.user else []
         if not own:
@@ -366,3 +382,8 @@ class JobService:
                     await self.store.update(job, Stop(MOVED_ON, only="input_required"))
             fresh = (await session.current()).conversation
         return Notice("The session is on a fresh thread.", {"conversation": session.name, "thread_id": fresh.thread_id})
+
+
+def _check_user(user: str | None, caller: Caller) -> None:
+    if user is not None and not caller.is_workflow:
+        raise BadInput("Only a TASK may name a `user`: a Synadia caller signs to have a memory of its own")

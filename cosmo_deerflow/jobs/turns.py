@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from cosmo_deerflow import schemas
-from cosmo_deerflow.errors import BridgeError, BudgetExceeded
-from cosmo_deerflow.gateway.launch import LOOK_EVERY_S, busy, thread_gone
+from cosmo_deerflow.errors import BridgeError, BudgetExceeded, Busy
+from cosmo_deerflow.gateway.launch import AWAITS_APPROVAL, HOW_TO_APPROVE, LOOK_EVERY_S, busy, thread_gone
 from cosmo_deerflow.jobs.importer import Importer
 from cosmo_deerflow.jobs.lookup import Asked, Fingerprints
 from cosmo_deerflow.model import ids, questions
@@ -21,7 +21,7 @@ from cosmo_deerflow.store.jobs import JobStore
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads import records
 from cosmo_deerflow.threads.catalog import run_options
-from cosmo_deerflow.threads.conversations import Session, Thread, Threads, check_name
+from cosmo_deerflow.threads.conversations import Session, Thread, Threads, check_name, locate
 from cosmo_deerflow.threads.records import KeyRecord
 from cosmo_deerflow.threads.runs import ListedRun, furthest
 
@@ -78,6 +78,8 @@ class Planner:
                 run, sender=caller.sender, anonymous=caller.anonymous, key=key.thread.locator if key else None
             )
             job, budget = new_job(run, where, previous, key, self.store.now()), self._budget(request, asker)
+            if key and isinstance(self.threads, Session):
+                job = replace(job, locator=key.thread.locator)
         if budget is not None and job.total_usage.total_tokens >= budget:
             cause = f"The job has used its token_budget of {budget}: answer with a larger one"
             raise BudgetExceeded(cause, usage=job.total_usage)
@@ -119,16 +121,20 @@ class Planner:
             if name not in (None, threads.name):
                 raise ids.unknown_conversation()
             return await self.importer.thread(await threads.current()), False
+        if name is None and request.key is None:
+            fresh = ids.new_key() + ids.tag_of_user(request.user)
+            return (await threads.open(caller, fresh, is_unused=True)).conversation, True
         if name is None:
-            if request.key is not None:
+            if not (name := threads.apart_from_key(caller, str(request.key), request.user)):
                 return None, False
-            return (await threads.open(caller, ids.new_key(), is_unused=True)).conversation, True
-        check_name(caller, name)
-        if known := await self.importer.conversation(caller, ids.locator_of(name), search=ids.looks_issued(name)):
-            return known, False
-        if ids.looks_issued(name):
-            raise ids.unknown_conversation()
-        thread = await threads.open(caller, name)
+        else:
+            check_name(caller, name)
+            locator, is_issued = locate(name, request.user), ids.looks_issued(name)
+            if known := await self.importer.conversation(caller, locator, search=is_issued):
+                return known, False
+            if is_issued:
+                raise ids.unknown_conversation()
+        thread = await threads.open(caller, name, is_unused=request.conversation is None, task_user=request.user)
         return (thread.conversation, True) if thread.is_new else (await self.importer.thread(thread), False)
 
     async def _claim(
@@ -159,9 +165,15 @@ class Planner:
             error = MOVED_ON.error()
         elif (job and job.is_under_way) or (listed and listed[0].info.active):
             error = busy()
+        elif listed and listed[0].info.awaits_approval:
+            error = Busy(AWAITS_APPROVAL).then(HOW_TO_APPROVE)
+            if job and job.run_id == listed[0].id and not isinstance(self.threads, Session):
+                error.handle = job.ids.handle
+                error.then(f"Its handle is {error.handle}")
         if error and not listed and not await self.threads.read(where.user, where.thread_id):
             raise thread_gone()
-        if error and job and (job.is_under_way or (asked and job.run_id != asked.run_id)):
+        is_theirs = not isinstance(self.threads, Session) or (job and asked and job.id == asked.job.id)
+        if error and job and is_theirs and (job.is_under_way or (asked and job.run_id != asked.run_id)):
             error.handle = job.ids.handle
             error.then(f"Its latest run is {error.handle}" if asked else f"Its handle is {error.handle}")
         if error:

@@ -4,6 +4,9 @@ key --hash--> locator --hash with the scope and the sender--> thread id
 
 A handle holds the locator and the id of a run or a job. So nothing that a caller sends names a thread,
 and in another scope, or from another sender, the same key or handle leads to no thread at all.
+
+Where a TASK names a `user`, the locator and an issued key end in a tag of that name. So they lead to that user's
+memory by themselves.
 """
 
 import hashlib
@@ -14,9 +17,9 @@ from dataclasses import dataclass
 
 from cosmo_deerflow.errors import NotFound
 
-LOCATOR_CHARS = 24
-_ISSUED_KEY = re.compile(r"c1_[0-9a-f]{32}")
-_HANDLE = re.compile(rf"h1_([0-9a-f]{{{LOCATOR_CHARS}}})_([A-Za-z0-9_-]{{1,64}})")
+LOCATOR_CHARS = TAG_CHARS = 24
+_ISSUED_KEY = re.compile(rf"c1_[0-9a-f]{{32}}([0-9a-f]{{{TAG_CHARS}}})?")
+_HANDLE = re.compile(rf"h1_([0-9a-f]{{{LOCATOR_CHARS}}}(?:[0-9a-f]{{{TAG_CHARS}}})?)_([A-Za-z0-9_-]{{1,64}})")
 _JOB_ID = re.compile(r"j1_[0-9a-f]{24}")
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -54,8 +57,18 @@ def normal_key(key: str) -> str:
     return key.lower() if is_uuid(key) else key
 
 
-def locator_of(key: str) -> str:
-    return digest("locator", key, chars=LOCATOR_CHARS)
+def tag_of_user(user: str | None) -> str:
+    return "" if user is None else digest("tag", user, chars=TAG_CHARS)
+
+
+def locator_of(key: str, user: str | None = None) -> str:
+    """A key that a caller chose is another for each `user`. An issued one has its own."""
+    issued = _ISSUED_KEY.fullmatch(key)
+    return digest("locator", key, chars=LOCATOR_CHARS) + ((issued[1] or "") if issued else tag_of_user(user))
+
+
+def tag_in(locator: str) -> str:
+    return locator[LOCATOR_CHARS:]
 
 
 def thread_of(scope: str, sender: str, locator: str, user: str | None = None) -> str:

@@ -109,6 +109,7 @@ class Job(Struct, frozen=True):
     version: int = 0
     key: Key | None = None
     one_handle: bool = False  # its handle names the job, and not each run
+    locator: str | None = None  # for that handle in a named session, whose own anyone can guess: that of its key
     run_id: str | None = None
     owner: str | None = None  # names one lease, so a host that takes the job again is another owner
     sent: float | None = None  # the latest time at which the request that starts `run` may have been sent
@@ -142,7 +143,7 @@ class Job(Struct, frozen=True):
     @property
     def ids(self) -> JobIds:
         where = self.conversation
-        handle = Handle(where.locator, self.run_id if self.run_id and not self.one_handle else self.id)
+        handle = Handle(self.locator or where.locator, self.run_id if self.run_id and not self.one_handle else self.id)
         return JobIds(str(handle), where.name, where.thread_id, self.run_id, self.id)
 
     def next_run(self, step: Step) -> Run:

@@ -183,6 +183,8 @@ def read_answer(question: Question, reply: JsonValue, *, numbered: bool = False)
     if isinstance(reply, str):
         if not reply.strip():
             raise BadInput("The answer is empty")
+        if "\0" in reply:
+            raise BadInput("The answer holds a NUL character")
         if not question.fields:
             return _pick(question.options, reply, number_first=numbered)
         reply = _form(question.fields, reply.removeprefix("\ufeff"))

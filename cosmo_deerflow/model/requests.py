@@ -63,6 +63,7 @@ class RunRequest:
     key: str | None = None
     token_budget: int | None = None
     output_schema: Schema | None = None
+    user: str | None = None  # whose memory it has, within its namespace
     detach: bool = False
     stream: bool | None = None
     is_chat: bool = False  # a ChatReceptor's turn
@@ -117,10 +118,11 @@ class ListRequest:
 
 @dataclass(frozen=True, slots=True)
 class PlainRequest:
-    """An action that takes nothing, or only the `conversation` whose user an unsigned caller means."""
+    """An action that takes nothing, or only the `conversation` or the `user` whose memory is meant."""
 
     action: Literal["models", "new", "skills", "memory", "forget"]
     conversation: str | None = None
+    user: str | None = None
 
 
 Request = RunRequest | ResultRequest | StopRequest | FileRequest | ListRequest | PlainRequest
@@ -133,6 +135,10 @@ class Caller:
     sender: str = ""  # a verified user NKey
     anonymous: bool = False  # nothing tells it from other callers, so what it presents must be unguessable
     private: bool = False  # it must not share DeerFlow's long-term memory with other callers
+
+    @property
+    def is_workflow(self) -> bool:
+        return not (self.sender or self.anonymous)
 
     @property
     def label(self) -> str:

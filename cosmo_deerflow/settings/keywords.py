@@ -95,6 +95,7 @@ class SettingKeywords(ToolKeywords, RunKeywords, AgentKeywords, NatsKeywords, to
 
     synapse: str | None
     namespace: str | None
+    key_secret: str | None
     metrics_port: int | None
     metrics_host: str | None
 

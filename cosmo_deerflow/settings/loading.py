@@ -59,6 +59,9 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     synapse: SecretStr | None = Field(None, description="A cosmonapse Synapse URL. Default: the NATS above.")
     namespace: str | None = Field(None, description="The cosmonapse namespace. Default, once in use: dev.")
     neuron_id: str = Field("deerflow", description="The Neuron's id.")
+    key_secret: SecretStr | None = Field(
+        None, min_length=16, description="What an unsigned client derives its keys from. Default: the secret's file."
+    )
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="Serve metrics, /healthz and /readyz on this port."
     )

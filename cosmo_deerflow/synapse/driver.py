@@ -15,17 +15,18 @@ from nats import errors as nats_errors
 from pydantic import JsonValue
 
 from cosmo_deerflow.concurrency import FAREWELL_S
-from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, RunCancelled
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, RunCancelled, Unreachable
 from cosmo_deerflow.model.events import Emit, Event, Text, ignore
 from cosmo_deerflow.model.requests import Request
 from cosmo_deerflow.model.results import Result
-from cosmo_deerflow.synapse import liveness
+from cosmo_deerflow.synapse import liveness, privates
 from cosmo_deerflow.synapse.liveness import LivenessProbe
 from cosmo_deerflow.synapse.local import LocalSynapse
 from cosmo_deerflow.synapse.outputs import read_error, read_result
 from cosmo_deerflow.synapse.privates import no_group
+from cosmo_deerflow.synapse.registry import subject
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission, to_event
-from cosmo_deerflow.synapse.sizes import limit_of
+from cosmo_deerflow.synapse.sizes import is_ordered, limit_of, unwrapped
 
 
 def read_ending(request: Request, ending: Ending) -> Result:
@@ -36,6 +37,13 @@ def read_ending(request: Request, ending: Ending) -> Result:
         case Permission(payload):
             raise Forbidden(f"A policy wants a permission first, to {payload.get('action')}: {payload.get('reason')}")
     raise BridgeError("The Neuron's reply is not DeerFlow's: it is not an object")
+
+
+JOIN_TRIES, JOIN_WAIT_S = 120, 0.25
+_NEEDED = [  # the signals that a caller cannot do without
+    *(SignalType.DISCOVER, SignalType.REGISTER, SignalType.CONTEXT_SYNC, SignalType.CLARIFICATION),
+    *(SignalType.PERMISSION, SignalType.AGENT_OUTPUT, SignalType.FINAL, SignalType.ERROR),
+]
 
 
 class TraceState(Enum):
@@ -61,13 +69,28 @@ class NeuronClient:
         self.is_local = isinstance(synapse, LocalSynapse)
         self.probe = None if self.is_local else LivenessProbe(synapse, dendrite.namespace, neuron_id)
         self._signals: Subscription | None = None
+        self._has_heard = asyncio.Event()
 
     async def start(self) -> None:
         # One subscription for all types: NATS keeps order only within a subscription.
         synapse, every_type = self.dendrite.synapse, f"cosmonapse.{self.dendrite.namespace}.*"
+        await privates.make_topics(unwrapped(synapse), (subject(self.dendrite.namespace, kind) for kind in _NEEDED))
+        self._has_heard = asyncio.Event()
         self._signals = await synapse.subscribe(every_type, self._route, queue_group=no_group(synapse))
         if self.probe:
             await self.probe.probe()  # a Neuron that blocks at its first TASK is then known to exist
+
+    async def until_listening(self) -> None:
+        """On Kafka a subscription misses all that is sent until its consumer has joined, some seconds after it was
+        made. It has joined once it hears anything, such as our own probe."""
+        if self._has_heard.is_set() or not self.probe or is_ordered(self.dendrite.synapse):
+            return
+        for _ in range(JOIN_TRIES):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_heard.wait(), JOIN_WAIT_S)
+                return self.probe.forget_probes()
+            await self.probe.ask()
+        raise Unreachable("The Synapse delivers nothing to this Dendrite, so no TASK was sent")
 
     async def aclose(self) -> None:
         signals, self._signals = self._signals, None
@@ -94,6 +117,7 @@ class NeuronClient:
             driver.close()
 
     async def _route(self, signal: Signal) -> None:
+        self._has_heard.set()
         if self.probe:
             self.probe.note(signal)
         if driver := self.traces.get(signal.trace_id):
@@ -125,6 +149,7 @@ class TaskDriver:
         size = limit_of(dendrite.synapse)
         if size.room([input, meta]) < 0:
             raise BadInput(f"The request is larger than the Neuron's Synapse carries ({size.limit} bytes)")
+        await self._neuron.until_listening()
         task = task_signal(
             trace_id=self.trace_id,
             parent_id=self._question_id,

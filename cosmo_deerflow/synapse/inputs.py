@@ -117,6 +117,7 @@ class _Input(_Turn):
     history: list[_Message] = []
     clarification: _Clarification | None = None
     conversation: _Name | None = None
+    user: str | None = Field(None, min_length=1, max_length=requests.MAX_KEY_CHARS, pattern=r"\S")
     handle: _Name | None = None
     mode: AnyCaseMode | None = None
     model: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00]+$")
@@ -133,6 +134,7 @@ _ACTIONS_OF = {
     "clarification": ("run", "detach"),
     "token_budget": ("run", "detach"),
     "output_schema": ("run", "detach"),
+    "user": ("run", "detach", "memory", "forget"),
     "filename": ("file",),
     "part": ("file",),
     "limit": ("list",),
@@ -176,7 +178,7 @@ def read_request(input: object, context_ref: str | None = None) -> Request:
                 raise BadInput(f"Bad input: offset must be at most {requests.MAX_OFFSET}")
             return ListRequest(parsed.offset, parsed.limit)
         case action:
-            return PlainRequest(action, parsed.conversation)
+            return PlainRequest(action, parsed.conversation, parsed.user)
 
 
 def _job(parsed: _Input) -> JobRef:
@@ -222,6 +224,7 @@ def _run_request(parsed: _Input, *, is_chat: bool) -> RunRequest:
         key=parsed.key,
         token_budget=answer.token_budget if answer and parsed.token_budget is None else parsed.token_budget,
         output_schema=answer.output_schema if answer and parsed.output_schema is None else parsed.output_schema,
+        user=parsed.user,
         detach=parsed.action == "detach",
         stream=answer.stream if answer and parsed.stream is None else parsed.stream,
         is_chat=is_chat,
@@ -254,7 +257,7 @@ def _run_fields(request: RunRequest) -> Json:
     attachments: list[JsonValue] = [
         {"filename": file.filename, "content": files.encoded(file.data)} for file in request.attachments
     ]
-    plain = ("conversation", "mode", "model", "assistant", "key", "token_budget", "output_schema", "stream")
+    plain = ("conversation", "user", "mode", "model", "assistant", "key", "token_budget", "output_schema", "stream")
     return {
         "action": "detach" if request.detach else None,
         "message" if request.is_chat else "prompt": request.prompt,

@@ -81,9 +81,19 @@ class LivenessProbe:
             self._owed, self._gone_until = 0, max(self._back_at, self._gone_until)
         self._silent_probes += 1
         self._owed += 1
+        if not await self.ask():
+            self.forget_probes()  # our own Synapse is away, which says nothing of the Neuron
+
+    def forget_probes(self) -> None:
+        """For probes whose answers could not have reached us."""
+        self._silent_probes = self._owed = 0
+
+    async def ask(self) -> bool:
+        """Sends a DISCOVER that nothing is concluded from. False if our Synapse did not take it."""
         probe = discover_signal(neuron=self._neuron_id if self._present else None)
         try:
             async with asyncio.timeout(PROBE_EVERY_S):
                 await self._synapse.publish(subject(self._namespace, SignalType.DISCOVER), probe)
         except TimeoutError:
-            self._silent_probes = self._owed = 0  # our own Synapse is away, which says nothing of the Neuron
+            return False
+        return True

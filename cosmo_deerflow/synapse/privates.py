@@ -1,5 +1,8 @@
 """Every reach into cosmonapse's private names. pyproject.toml holds its version to the one that they fit."""
 
+import asyncio
+from collections.abc import Iterable
+
 from cosmonapse import Dendrite, DevSynapse, Synapse
 from nats.aio.client import Client
 
@@ -32,6 +35,12 @@ async def stop_producer(synapse: Synapse) -> None:
     """For a KafkaSynapse that failed to connect: its `close` skips the producer, which then logs an error."""
     if producer := getattr(synapse, "_producer", None):
         await producer.stop()
+
+
+async def make_topics(synapse: Synapse, topics: Iterable[str]) -> None:
+    """For a KafkaSynapse. A subscription to a pattern learns of a new topic minutes after its first signal."""
+    if producer := getattr(synapse, "_producer", None):
+        await asyncio.gather(*map(producer.partitions_for, topics), return_exceptions=True)
 
 
 def keep_answers_as_text(neuron_class: type) -> None:

@@ -46,9 +46,21 @@ def stated_limit(max_signal_bytes: int | None) -> SizeLimit:
     return SizeLimit(max_signal_bytes) if max_signal_bytes else DEV
 
 
+def unwrapped(synapse: Synapse) -> Synapse:
+    return synapse.inner if isinstance(synapse, ConcurrentSynapse) else synapse
+
+
+def is_in_process(synapse: Synapse) -> bool:
+    return isinstance(unwrapped(synapse), LocalSynapse | MemorySynapse)
+
+
+def is_ordered(synapse: Synapse) -> bool:
+    """Whether it is known to take a subscription before whatever is published next, as on one connection."""
+    return isinstance(inner := unwrapped(synapse), DevSynapse | NatsBus) or privates.nats_client(inner) is not None
+
+
 def limit_of(synapse: Synapse) -> SizeLimit:
-    synapse = synapse.inner if isinstance(synapse, ConcurrentSynapse) else synapse
-    if isinstance(synapse, LocalSynapse | MemorySynapse):
+    if is_in_process(synapse := unwrapped(synapse)):
         return UNLIMITED
     if isinstance(synapse, DevSynapse):
         return DEV

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from . import graph, messages, middleware
+from . import approvals, graph, messages, middleware
 from .context import RunContext
 from .eventlog import EventLog
 from .guards import Guards
@@ -47,8 +47,11 @@ class Agent:
         self._answer: Json = {}
         self._presented: set[str] = set()
         self._count_at_yield = 0
+        self._rejected: set[str] | None = None
 
-    async def play(self, incoming: list[Json]) -> None:
+    async def play(self, incoming: list[Json], rejected: set[str] | None = None) -> None:
+        """With `rejected`, it goes on from calls that waited for approval."""
+        self._rejected = rejected
         run = self._run
         outputs_before = dict(self._thread.outputs)
         try:
@@ -61,7 +64,8 @@ class Agent:
             run.status = "error"
         else:
             run.record("run.end", "outputs", {}, status="success")
-            run.status = "error" if self._counts_as_failed(outputs_before) else "success"
+            if run.status != "waiting_for_input":
+                run.status = "error" if self._counts_as_failed(outputs_before) else "success"
 
     def _counts_as_failed(self, outputs_before: dict[str, bytes]) -> bool:
         """2.0 blames a run for a model failure anywhere in its thread, and 2.1 for files that it did not present."""
@@ -94,7 +98,10 @@ class Agent:
         self._progress.count_message()
         if self._context.stall == "input":
             await asyncio.Future()
-        await self._hook("before_agent")
+        if self._rejected is None:
+            await self._hook("before_agent")
+        else:
+            await self._use_tools(self._thread.messages[-1]["tool_calls"], {})
         while True:
             await self._hook("before_model")
             self._enter("model")
@@ -107,22 +114,27 @@ class Agent:
             if sent_back:
                 continue
             calls = self._answer["tool_calls"]
+            if approvals.pause(run, calls, self._store.options.needs_approval):
+                return
             if calls:
-                await self._use_tools(calls)
+                await self._use_tools(calls, self._model.written(self._answer))
             # A question ends the run only if the model called nothing else with it.
             if all(call["name"] == "ask_clarification" for call in calls):
                 break
         await self._hook("after_agent")
         self._thread.next_node = None
 
-    async def _use_tools(self, calls: list[Json]) -> None:
+    async def _use_tools(self, calls: list[Json], written: dict[str, bytes]) -> None:
         """The calls run at once, in one step of the graph, and each result is an update of its own."""
         self._enter("tools")
         await asyncio.sleep(TOOL_S)
-        written = self._model.written(self._answer)
 
         async def use(call: Json) -> Json:
-            update = await self._tools.use(call, written.get(call["id"]))
+            if call["id"] in (self._rejected or ()):
+                refusal = {"name": call["name"], "tool_call_id": call["id"], "status": "error"}
+                update: Json = {"messages": [messages.message("tool", "The user rejected this call.", **refusal)]}
+            else:
+                update = await self._tools.use(call, written.get(call["id"]))
             self._out.message(update["messages"][0])
             self._out.update(update)
             self._progress.count_message()

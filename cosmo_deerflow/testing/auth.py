@@ -81,6 +81,8 @@ class Auth:
         return User(_safe(owner) if owner and self._version == "2.1" else DEFAULT_USER, "internal", owner=owner)
 
     def _session_user(self, request: web.Request) -> User:
+        if self._options.refuses_basic and "Authorization" in request.headers:
+            raise Refusal(401, "Invalid token")
         token = request.cookies.get("access_token")
         if not token:
             raise _unauthorized("not_authenticated", "Authentication required")

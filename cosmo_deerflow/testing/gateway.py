@@ -85,11 +85,17 @@ class StandInGateway(Options):
         """Make the next run wait for a cancel or a crash: before it stores its prompt (`"start"`), or just after."""
         self._store.stall = at
 
-    async def add_background_run(self, thread_id: str, answer: str = "The background task finished.") -> Run:
-        """Play to its end a run such as 2.1 starts by itself, to report on a background MCP task."""
+    async def add_background_run(
+        self, thread_id: str, answer: str = "The background task finished.", *, origin: str | None = None
+    ) -> Run:
+        """Play to its end a run such as 2.1 starts by itself, to report on a background MCP task.
+
+        With `origin` it is marked as later releases mark such runs, by `deerflow_origin`.
+        """
         notice = {"role": "user", "content": "A task has an update.", "additional_kwargs": {"hide_from_ui": True}}
         task = {"task_id": new_id(), "dispatch_version": 1, "dispatch_attempt": 1}
-        body: Json = {"input": {"messages": [notice]}, "metadata": {"mcp_task_notification": task}}
+        metadata = {"deerflow_origin": {"kind": origin}} if origin else {"mcp_task_notification": task}
+        body: Json = {"input": {"messages": [notice]}, "metadata": metadata}
 
         async def play() -> Run:
             run = await launch(self._store, self.threads[thread_id], RunRequest(**body), body, lambda _: answer)

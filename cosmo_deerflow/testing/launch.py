@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from . import approvals
 from .agent import Agent
 from .context import RunContext
 from .emitter import Emitter
@@ -20,6 +21,7 @@ from .wire import Refusal
 async def launch(store: Store, thread: Thread, request: RunRequest, body: Json, script: Script | None) -> Run:
     incoming = request.messages()
     await _make_room(thread, request.multitask_strategy)
+    rejected = approvals.decide(thread, body)
     prompt = next((text_of(m) for m in reversed(incoming) if m["type"] == "human"), "")
     run = Run(new_id(), thread.thread_id, prompt, request.metadata or {}, body, user_id=thread.user_id)
     store.runs[run.run_id] = run
@@ -30,7 +32,7 @@ async def launch(store: Store, thread: Thread, request: RunRequest, body: Json, 
     out, progress = Emitter(store.version, run, request, log), Progress(run, store.version, store.options.progress_s)
     context = RunContext(store, thread, run, request, out, progress, script, store.stall)
     store.stall = None
-    run.task = asyncio.create_task(_play(context, log, incoming))
+    run.task = asyncio.create_task(_play(context, log, incoming, rejected))
     # A callback and not a `finally`, which a task cancelled before its first step never reaches.
     run.task.add_done_callback(partial(_finish, context, log))
     return run
@@ -48,11 +50,11 @@ async def _make_room(thread: Thread, strategy: str) -> None:
             thread.save(next(c for c in thread.checkpoints[::-1] if c.created_at <= replaced.created_at).values)
 
 
-async def _play(context: RunContext, log: EventLog, incoming: list[Json]) -> None:
+async def _play(context: RunContext, log: EventLog, incoming: list[Json], rejected: set[str] | None) -> None:
     if context.stall == "start":
         await asyncio.Future()
     await context.store.mcp.refresh()
-    await Agent(context, log).play(incoming)
+    await Agent(context, log).play(incoming, rejected)
 
 
 def _finish(context: RunContext, log: EventLog, task: asyncio.Task[None]) -> None:
@@ -64,7 +66,8 @@ def _finish(context: RunContext, log: EventLog, task: asyncio.Task[None]) -> Non
     run.task = None
     if run.status == "running":
         run.status = "error"
-    thread.status, thread.updated_at = "idle" if run.status == "success" else run.status, now()
+    status = "interrupted" if run.status == "waiting_for_input" else run.status
+    thread.status, thread.updated_at = "idle" if status == "success" else status, now()
     if run.status == "interrupted":
         if store.version == "2.1" and thread.messages and not thread.values.get("title"):
             thread.apply({"title": fallback_title(run.prompt)})

@@ -44,6 +44,10 @@ class Options:
     """The passwords of ordinary users, by email."""
     internal_token: str | None = None
     """The value of `DEER_FLOW_INTERNAL_AUTH_TOKEN`."""
+    refuses_basic: bool = False
+    """A login that comes with an `Authorization` header gets 401, as from DeerFlow 2.1.0 on."""
+    needs_approval: Collection[str] = ()
+    """Tools whose calls leave a run `waiting_for_input`, as with DeerFlow 2.3's tool approval."""
 
     memory: bool = False
     memory_injection: bool = True

@@ -80,7 +80,7 @@ class Run:
     """The text of the last human message in the request."""
     metadata: Json
     body: Json = field(repr=False)
-    status: Literal["running", "success", "error", "interrupted"] = "running"
+    status: Literal["running", "success", "error", "interrupted", "waiting_for_input"] = "running"
     stop_reason: str | None = None
     """Why a guard ended the run early. Only 2.1 reports it."""
     user_id: str = DEFAULT_USER

@@ -145,7 +145,7 @@ async def get(request: web.Request) -> web.Response:
 @routes.post(f"{RUN}/cancel")
 async def cancel(request: web.Request) -> web.Response:
     run = _run_of(request)
-    if run.status in ("success", "error") or run.outlived_worker:
+    if run.status in ("success", "error", "waiting_for_input") or run.outlived_worker:
         raise Refusal(409, f"Run {run.run_id} is not cancellable (status: {run.status})")
     if request.app[STORE].options.foreign_worker:
         raise Refusal(409, f"Run {run.run_id} is not active on this worker and cannot be cancelled")

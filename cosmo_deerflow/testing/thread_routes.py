@@ -113,7 +113,8 @@ async def search(request: web.Request) -> web.Response:
     if store.options.database == "memory" and query.metadata:
         return reply([])
     found = [t for t in own if _matches(t.metadata, query.metadata) and (not query.status or t.status == query.status)]
-    found.sort(key=lambda thread: thread.updated_at, reverse=True)
+    pins = store.version == "2.1"
+    found.sort(key=lambda t: (pins and t.metadata.get("deerflow_pinned") is True, t.updated_at), reverse=True)
     page = found[query.offset : query.offset + query.limit]
     return reply([_view(thread, {"title": thread.title} if thread.title else {}) for thread in page])
 

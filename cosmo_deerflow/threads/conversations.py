@@ -1,5 +1,6 @@
 """Which thread a conversation or a key stands for, and making it."""
 
+import asyncio
 import secrets
 from dataclasses import dataclass
 
@@ -24,6 +25,14 @@ class Thread:
     is_new: bool = False
 
 
+def locate(name: str, user: str | None) -> str:
+    """The locator of a conversation that a caller names. One that was issued to another `user` is not found."""
+    locator = ids.locator_of(name, user)
+    if user is not None and ids.tag_in(locator) not in ("", ids.tag_of_user(user)):
+        raise ids.unknown_conversation()
+    return locator
+
+
 def check_name(caller: Caller, name: str) -> None:
     """On Postgres, one NUL in any thread's metadata breaks every search of that user."""
     if caller.anonymous and not ids.looks_issued(name):
@@ -35,19 +44,29 @@ def check_name(caller: Caller, name: str) -> None:
 class Threads:
     """The private threads of one scope: one for each conversation, and one for each key."""
 
-    def __init__(self, accounts: Accounts, scope: str) -> None:
+    def __init__(self, accounts: Accounts, scope: str, *, are_keys: bool = False) -> None:
         self.accounts = accounts
         self.scope = scope
+        self._are_keys = are_keys
 
     @property
     def private(self) -> "Threads":
         """Those that keys stand for, which are private in a named session too."""
-        return Threads(self.accounts, self.scope)
+        return Threads(self.accounts, self.scope, are_keys=True)
 
     def places(self, caller: Caller, locator: str) -> dict[str, str | None]:
         """The threads that a locator may stand for, each with its user. A new conversation takes the first."""
-        homes = self.accounts.homes(self.scope, caller, locator)
+        homes = self.accounts.homes(self.scope, caller, locator, is_key=self._are_keys)
         return {ids.thread_of(self.scope, sender, locator, user): user for user, sender in homes}
+
+    def apart_from_key(self, caller: Caller, key: str, user: str | None) -> str | None:
+        """The name for a keyed job's new conversation, unless the key's thread is under the right user to hold it."""
+        locator = ids.locator_of(name := self.key_name(key))
+        if user is None and next(iter(self.places(caller, locator))) == next(
+            iter(self.private.places(caller, locator))
+        ):
+            return None
+        return f"c1_{ids.digest('conversation', name)}{ids.tag_of_user(user)}"
 
     def key_name(self, key: str) -> str:
         """The conversation of a key's thread. It is the job's own too, unless the request names another."""
@@ -67,14 +86,27 @@ class Threads:
         return self.known(user, await self.accounts.client(user).thread(thread_id))
 
     async def find(self, caller: Caller, locator: str, skip: int = 0) -> Thread | None:
-        for thread_id, user in list(self.places(caller, locator).items())[skip:]:
-            if thread := await self.read(user, thread_id):
-                return thread
+        places = list(self.places(caller, locator).items())[skip:]
+        found = await asyncio.gather(
+            *(self.read(user, thread_id) for thread_id, user in places), return_exceptions=True
+        )
+        for thread in filter(None, found):
+            if isinstance(thread, BaseException):
+                raise thread
+            return thread
         return None
 
-    async def open(self, caller: Caller, name: str, also: Metadata | None = None, *, is_unused: bool = False) -> Thread:
+    async def open(
+        self,
+        caller: Caller,
+        name: str,
+        also: Metadata | None = None,
+        *,
+        is_unused: bool = False,
+        task_user: str | None = None,
+    ) -> Thread:
         """The thread of that name. If there is none, it is made, with `also` in its metadata."""
-        locator = ids.locator_of(name)
+        locator = ids.locator_of(name, task_user)
         if not is_unused and await self.find(caller, locator, skip=1) and (thread := await self.find(caller, locator)):
             return thread
         (thread_id, user), maker = next(iter(self.places(caller, locator).items())), secrets.token_hex(8)

@@ -1,23 +1,37 @@
 import asyncio
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import psutil
 import pytest
 
+from cosmo_deerflow import BridgeError, Client
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.host.local_nats import claimed_store
 from tests.harness.callers import calling, dispatch, orchestrating, output_of, until, words
 from tests.harness.processes import free_port
 
 
-async def test_local_needs_no_set_up_and_leaves_nothing_running(standin, run_command):
+async def test_local_needs_no_set_up_lets_in_its_user_alone_and_leaves_nothing(
+    standin, run_command, tmp_path, monkeypatch
+):
     standin.memory = True
-    host = await run_command("start", "--local", "--deerflow-url", standin.url)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    host = await run_command("start", "--local", "--deerflow-url", standin.url, env={"XDG_STATE_HOME": str(tmp_path)})
     [server] = psutil.Process(host.process.pid).children()
     try:
         assert {connection.laddr.ip for connection in server.net_connections()} == {"127.0.0.1"}
-        async with calling(host.wait_for(r"NATS is at (\S+)")[1]) as caller:
+        url, url_file = host.wait_for(r"NATS is at (\S+)")[1], Path(host.wait_for(r"which is in (\S+)")[1])
+        async with calling(private_url := url_file.read_text().strip()) as caller:
             assert (await caller.ask("@tokens 1")).answer == "w0 "
+        async with Client.connect(nats_url=url) as client:
+            assert (await client.run("@tokens 1", key="q3/acme")).text == "w0 "
+        assert urlsplit(private_url).username not in host.log + str(server.cmdline())
+        assert url_file.stat().st_mode & 0o077 == 0
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+        with pytest.raises(BridgeError, match="credentials"):
+            await Client.connect(nats_url=url).__aenter__()
     finally:
         host.terminate()
     assert await asyncio.to_thread(host.process.wait, 30) == 0 and not server.is_running()
@@ -28,7 +42,7 @@ async def test_a_job_queued_under_local_survives_a_killed_host(standin, run_comm
     async def start():
         flags = ["--local", "--owner", "me", "--max-runs", 1, "--deerflow-url", standin.url]
         host = await run_command("start", *flags, env={"XDG_STATE_HOME": str(tmp_path), "COSMO_DEERFLOW_JOB_STORE": ""})
-        return host, host.wait_for(r"NATS is at (\S+)")[1]
+        return host, Path(host.wait_for(r"which is in (\S+)")[1]).read_text().strip()
 
     host, url = await start()
     [server] = psutil.Process(host.process.pid).children()

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from cosmo_deerflow import Client
+from cosmo_deerflow.settings.secret_files import KEY_SECRET, ensure_secret
 from tests.harness.gateways import REAL_URLS
 
 # A caller cannot see DeerFlow's version, so one stand-in is enough.
@@ -25,6 +26,7 @@ def state(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("XDG_STATE_HOME", str(home))
     monkeypatch.setattr("cosmo_deerflow.client.follower.PAUSES_S", (0, *[0.2] * 20))
+    ensure_secret(KEY_SECRET)
     return home / "cosmo-deerflow"
 
 

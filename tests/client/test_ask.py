@@ -204,11 +204,13 @@ async def test_an_answer_is_for_the_question_that_was_shown_and_never_for_a_late
 
 
 @on_gateways
-async def test_a_key_joins_follows_and_stops_its_job_and_is_this_user_s_alone(ask, state, tmp_path):
+async def test_a_key_joins_follows_and_stops_its_job_and_is_this_user_s_alone(ask, state):
     key = f"weekly {secrets.token_hex(4)}"
     first, second = await asyncio.gather(*(piped(*ask, "--key", key, "--detach", "@tokens 600 0.1") for _ in "12"))
     assert first.out == second.out and first.out.startswith(b"h1_")
-    other = await piped(*ask, "--key", key, "--result", env=os.environ | {"XDG_STATE_HOME": str(tmp_path)})
+    other = await piped(
+        *ask, "--key", key, "--result", env=os.environ | {"COSMO_DEERFLOW_KEY_SECRET": "another's own secret"}
+    )
     assert other.code == 1 and "No such job" in other.err
     assert (await piped(*ask, "--key", key, "/stop")).out == b"The run is stopped."
     assert "stopped" in (await piped(*ask, "--result", "--key", key)).err

@@ -11,7 +11,9 @@ import pytest
 from cosmo_deerflow import BridgeError, Client
 from cosmo_deerflow.cli.terminal import history
 from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
-from cosmo_deerflow.client.keys import unsigned_key
+from cosmo_deerflow.client.keys import secret_of, unsigned_key
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.secret_files import KEY_SECRET, ensure_secret
 from cosmo_deerflow.testing import StandInGateway
 from tests.client.conftest import flags_of
 from tests.client.running import CONTROLS, HOSTILE, on_terminal, piped
@@ -102,24 +104,35 @@ async def test_a_caller_that_may_listen_only_under_its_inbox_prefix_is_served(st
         await host.stop()
 
 
-def test_a_key_is_one_uuid_for_all_that_race_to_make_the_secret_and_another_for_another_user(state, monkeypatch):
+def test_all_who_race_to_make_the_secret_get_one_and_it_opens_as_an_editor_saves_it(state):
+    (path := state / "key-secret").unlink()
     with multiprocessing.pool.ThreadPool(8) as pool:
-        [derived] = set(pool.map(unsigned_key, ["q3/acme"] * 8))
-    assert uuid.UUID(derived).version == 4 and derived != unsigned_key("q4/acme") and unsigned_key(derived) == derived
-    secret = state / "key-secret"
-    secret.write_bytes(b"\xef\xbb\xbf" + secret.read_bytes().upper().replace(b"\n", b"\r\n\r\n"))
-    assert unsigned_key("q3/acme") == derived
-    secret.write_text("")
+        [secret] = set(pool.map(ensure_secret, [KEY_SECRET] * 8))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().upper().replace(b"\n", b"\r\n\r\n"))
+    assert ensure_secret(KEY_SECRET) == secret
+    path.write_text("")
     with pytest.raises(BridgeError, match="is damaged"):
-        unsigned_key("q3/acme")
-    secret.unlink()
-    assert unsigned_key("q3/acme") != derived
+        ensure_secret(KEY_SECRET)
 
 
 def test_the_derivation_of_a_key_never_changes(state):
-    state.mkdir()
-    (state / "key-secret").write_text("v1:" + "00" * 32)
-    assert unsigned_key("q3/acme") == "d35d9cba-6345-4885-b74c-07e5ff9114c7"
+    (state / "key-secret").write_text(text := "v1:" + "00" * 32)
+    for settings in Settings(), Settings(key_secret=text):
+        assert unsigned_key("q3/acme", secret_of(settings)) == "d35d9cba-6345-4885-b74c-07e5ff9114c7"
+
+
+async def test_a_fresh_container_refuses_a_text_key_until_it_is_given_the_secret(standin, embed_host, connect, state):
+    host, shown = await embed_host(standin), (await piped("secret", "--show")).out.decode()
+    first = await (await connect(host)).run("hi", key="q3/acme")
+    (state / "key-secret").unlink()
+    with pytest.raises(BridgeError, match="Run `cosmo-deerflow secret` once") as refusal:
+        await (await connect(host)).run("hi", key="q3/acme")
+    assert refusal.value.code == "BAD_SETTING" and not (state / "key-secret").exists()
+    again = await (await connect(host, key_secret=shown)).run("hi", key="q3/acme")
+    assert (again.handle, len(standin.runs)) == (first.handle, 1)
+    await (await connect(host)).run("hi", key=str(uuid.uuid4()))
+    assert (await piped("secret")).out.decode() == f"{state / 'key-secret'}\n"
+    assert (await (await connect(host)).run("hi", key="q3/acme")).handle != first.handle
 
 
 LINE = (
@@ -138,7 +151,6 @@ LINE = (
     ],
 )
 def test_a_history_of_version_1_opens_however_it_was_saved_and_names_a_bad_line(data, warning, state, caplog):
-    state.mkdir()
     (state / "history.jsonl").write_bytes(data)
     jobs = JobHistory("df.acme.default")
     jobs.save(JobEntry(agent="df.acme.default", id="j2", handle="h2"))

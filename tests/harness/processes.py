@@ -124,11 +124,11 @@ class NatsServer:
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
-        self._args = [*args, "-sd", self._folder.name]
+        self._args = [*args, *([] if "store_dir" in (config or "") else ["-sd", self._folder.name])]
         if config:
-            path = Path(self._folder.name, "nats.conf")
-            path.write_text(config)
-            self._args += ["-c", path]
+            self.config_file = Path(self._folder.name, "nats.conf")
+            self.config_file.write_text(config.replace("/var/lib/nats", self._folder.name))
+            self._args += ["-c", self.config_file]
         self.start()
 
     def start(self):

@@ -163,8 +163,8 @@ async def test_import_takes_all_the_rest_and_can_be_run_again(replica, new_store
         await old.ok("under the token", key="b", conversation="case")
         await old("@ask", conversation="case")
         new = await replica(gateway, deerflow_token=TOKEN, job_store=new_store())
-        for _ in range(2):
-            assert [error async for error in new.neuron.service.importer.take_all()] == [None, None]
+        for found in 2, 1:
+            assert [error async for error in new.neuron.service.importer.take_all()] == [None] * found
             lists = [
                 [(job["id"], job["state"], job["key"], job["tokens"]) for job in await host.jobs()]
                 for host in (old, new)

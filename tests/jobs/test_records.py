@@ -90,6 +90,6 @@ async def test_programs_with_different_logins_share_a_store_and_nothing_in_it(re
 async def test_callers_text_stays_text_in_the_store(standin, replica, text):
     standin.script = lambda turn: text
     host, name = await replica(standin), text.replace("\0", "")
-    await host.ok(text, key=name * 30, conversation=name)
+    await host.ok(name, key=name * 30, conversation=name)
     assert (await host.ok(action="result", key=name * 30))["response"] == text
     assert [(job["key"], job["conversation"]) for job in await host.jobs()] == [(name * 30, name)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import uuid
 
 import pytest
 
@@ -93,3 +94,19 @@ async def test_of_hosts_that_start_together_one_serves(standin, start_host, nats
         answers = await asyncio.gather(*(caller.ask("@tokens 2 0.01") for _ in range(10)))
     assert [heard.answer for heard in answers] == [words(2)] * 10
     assert sorted(host.log.count("outcome=") for host in hosts) == [0, 0, 10]
+
+
+async def test_a_jobs_public_id_gives_no_handle(gateway, embed_host, name, tmp_path):
+    host = await embed_host(gateway, session=name)
+    async with host.caller() as caller:
+        for command in "/detach", f"/detach /key {uuid.uuid4()}":
+            started = await caller.ask(f"{command} @tokens 600 0.1")
+            made_up = f"h1_{'0' * 24}_{started.details('run')[0]['job_id']}"
+            tries = f"/stop {made_up}", f"/result {made_up}", f"/file {made_up} 0"
+            assert [(await caller.ask(text)).code for text in tries] == [404] * 3
+            assert (await caller.ask(f"/stop {started.handle}")).answer == "The run is stopped."
+        keyed = await caller.ask(f"/key {uuid.uuid4()} @tokens 2")
+    await host.stop()
+    async with (await embed_host(gateway, session=name, job_store=f"sqlite:///{tmp_path}/empty.db")).caller() as caller:
+        again = await caller.ask(f"/result {keyed.handle}")
+        assert (again.answer, again.handle) == (words(2), keyed.handle)

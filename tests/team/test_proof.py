@@ -29,23 +29,31 @@ async def problems(deerflow, nats, **settings):
     return report.problems
 
 
-async def refuses_then_serves_without_the_token(deerflow, token, why, embed_host, nats):
-    with pytest.raises(Forbidden, match=f"deerflow_token is not used: .*({why})") as refusal:
-        await embed_host(deerflow, deerflow_token=token)
-    assert list(await problems(deerflow, nats, deerflow_token=token)) == ["deerflow_token", "conversations_private"]
-    host = await embed_host(deerflow, deerflow_token=token, shared_memory=True)
-    async with host.caller() as caller:
-        heard = await caller.ask("@tokens 1")
-        assert heard.answer == "w0 " and (await caller.ask(f"/continue {heard.conversation} /memory")).code == 403
-    assert "deerflow_token is not used" in host.log and token not in host.log + str(refusal.value)
+@pytest.mark.parametrize("shared_memory", [False, True])
+async def test_where_users_are_not_kept_apart_the_host_says_why_and_does_not_serve(
+    unproven, embed_host, shared_nats, shared_memory
+):
+    with pytest.raises(Forbidden, match=r"deerflow_token cannot keep callers apart: .*(2.0|auth is off).* Unset it"):
+        await embed_host(unproven, deerflow_token=unproven.token, shared_memory=shared_memory)
+    assert list(await problems(unproven, shared_nats, deerflow_token=unproven.token)) == ["deerflow_token"]
 
 
-async def test_where_users_are_not_kept_apart_the_host_says_why_and_checks_memory(unproven, embed_host, shared_nats):
-    await refuses_then_serves_without_the_token(unproven, unproven.token, "2.0|auth is off", embed_host, shared_nats)
-
-
-async def test_a_wrong_token_is_named_and_not_used(deerflow, embed_host, shared_nats):
-    await refuses_then_serves_without_the_token(deerflow, "s3cret-and-wrong", "rejects it", embed_host, shared_nats)
+@pytest.mark.parametrize("login", [{}, {"deerflow_username": None, "deerflow_password": None}], ids=["login", "none"])
+async def test_a_rejected_token_is_named_never_replaced_by_the_login_and_tried_again(
+    embed_host, shared_nats, login, monkeypatch
+):
+    monkeypatch.setattr("cosmo_deerflow.threads.accounts.REFUSAL_S", 0)
+    async with StandInGateway(login=LOGIN, internal_token="before", memory=True) as standin:
+        deerflow, settings = GatewayAt(standin.url, LOGIN, token=TOKEN), {"deerflow_token": TOKEN, **login}
+        assert list(await problems(deerflow, shared_nats, **settings)) == ["deerflow_token"]
+        host = await embed_host(deerflow, shared_memory=True, **settings)
+        async with host.caller() as caller:
+            for standin.internal_token in "before", TOKEN, "after", TOKEN:
+                heard = await caller.ask("@tokens 1")
+                assert heard.text == "w0 " if standin.internal_token == TOKEN else "deerflow_token" in heard.error
+        assert [run.user_id[:3] for run in standin.runs] == ["cd-"] * 2 and standin.logins == 0
+        assert TOKEN not in host.log
+        await host.stop()
 
 
 async def test_without_a_token_the_refusal_and_doctor_name_it_first_and_say_where_it_is(

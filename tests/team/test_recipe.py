@@ -4,6 +4,7 @@ import ast
 import asyncio
 import json
 import re
+import signal
 from contextlib import asynccontextmanager
 
 import nats
@@ -119,3 +120,13 @@ async def test_the_pages_config_and_signing_samples_work_as_written(team, tmp_pa
         await eval(compile(code, "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
         assert "echo: " in capsys.readouterr().out
     await until(lambda: len(re.findall("caller=alice .*outcome=answer", host.log)) == len(signing) == 2)
+
+
+async def test_a_person_who_is_removed_from_the_config_is_out_after_a_reload(team_nats):
+    assert not re.search(r"nats-server .*(-sd|-js)", PAGE)
+    async with listening(team_nats.users["alice"]):
+        bob = team_nats.users["bob"]
+        nc = await nats.connect(bob.url, nkeys_seed_str=bob.seed_file.read_text(), allow_reconnect=False)
+        team_nats.config_file.write_text(re.sub(r"(?m)^  BOB: .*$", "", team_nats.config_file.read_text()))
+        team_nats.child.process.send_signal(signal.SIGHUP)
+        await until(lambda: not nc.is_connected)

@@ -1,9 +1,16 @@
 """With DeerFlow's token, each caller is a DeerFlow user of their own."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
-from cosmo_deerflow.model.ids import locator_of
-from tests.harness.callers import attached, dispatch, orchestrating, output_of
+import pytest
+from cosmonapse import Dendrite, MemorySynapse, connect_synapse
+
+from cosmo_deerflow import Client, DeerFlowAxon
+from cosmo_deerflow.deerflow import namespace_scope
+from cosmo_deerflow.errors import KeyConflict, NotFound
+from cosmo_deerflow.model.ids import locator_of, tag_of_user
+from tests.harness.callers import attached, code_of, dispatch, orchestrating
 from tests.team.asking import detach, eventually, new_word, remember, thread_of
 
 
@@ -26,17 +33,114 @@ async def test_each_unsigned_conversation_has_its_own_memory(team):
     assert word not in (await unsigned.ask(f"/continue {first.conversation} /memory")).answer
 
 
-async def test_each_namespace_has_its_own_memory(deerflow, embed_host):
-    word, names = new_word(), [new_word(), new_word()]
-    for name in names:
-        host = await embed_host(deerflow, synadia=False, namespace=name, deerflow_token=deerflow.token)
-    async with orchestrating(host.nats_url, names[0]) as one, orchestrating(host.nats_url, names[1]) as other:
+@pytest.fixture
+async def workflow(deerflow, embed_host):
+    """Starts a Neuron with the token, and gives a Client of its namespace."""
+    async with AsyncExitStack() as stack:
 
-        async def recalls(orchestrator=one):
-            return word in output_of(await dispatch(orchestrator, prompt="@recall"))["response"]
+        async def start(namespace, **settings):
+            start.host = host = await embed_host(
+                deerflow, synadia=False, namespace=namespace, deerflow_token=deerflow.token, **settings
+            )
+            return Client.on(await stack.enter_async_context(orchestrating(host.nats_url, namespace)))
 
-        output_of(await dispatch(one, prompt=f"@remember {word}"))
-        assert await eventually(recalls) and not await recalls(other)
+        yield start
+
+
+async def told(client, **options):
+    """A word that DeerFlow has stored, and the result of telling it."""
+    result = await client.run(f"@remember {(word := new_word())}", **options)
+
+    async def is_stored():
+        return word in str(await client.memory(conversation=result.conversation, user=options.get("user")))
+
+    await eventually(is_stored)
+    return word, result
+
+
+@pytest.mark.parametrize("is_keyed", [False, True])
+async def test_a_tasks_memory_is_its_conversations_or_that_of_the_user_that_it_names(workflow, is_keyed):
+    client, elsewhere = await workflow(new_word()), await workflow(new_word())
+
+    def key():
+        return new_word() if is_keyed else None
+
+    async def recalled(by=client, **options):
+        return (await by.run("@recall", key=key(), **options)).text
+
+    (alone, _), (hers, result) = await asyncio.gather(told(client, key=key()), told(client, user="Alice", key=key()))
+    texts = await asyncio.gather(
+        recalled(user="Alice"), recalled(user="Bob"), recalled(), recalled(elsewhere, user="Alice")
+    )
+    assert [(alone in text, hers in text) for text in texts] == [(False, True), *[(False, False)] * 3]
+    assert (await client.job(result.handle).result()).text == result.text
+    assert hers in (await client.run("@history", conversation=result.conversation)).text
+    with pytest.raises(NotFound):
+        await client.run("@history", conversation=result.conversation, user="Bob")
+    await client.forget(user="Alice")
+    assert hers not in str(await client.memory(user="Alice"))
+
+
+async def test_two_users_conversations_of_one_name_are_two(workflow):
+    client = await workflow(new_word())
+    await client.run("I am Alice", conversation="chat", user="Alice")
+    said = [(await client.run("@history", conversation="chat", user=user)).text for user in ("Alice", "Bob", None)]
+    assert ["I am Alice" in text for text in said] == [True, False, False]
+
+
+async def test_with_shared_memory_a_namespace_has_one_and_all_of_it_stays_reachable_without(workflow, tmp_path):
+    shared = await workflow(namespace := new_word(), shared_memory=True)
+    word, _ = await told(shared, conversation="notes")
+    first, hers = await shared.run("@recall", key="k"), await shared.run("@recall", key="hers", user="Alice")
+    assert word in first.text and word not in hers.text
+    await workflow.host.stop()
+    apart = await workflow(namespace, job_store=f"sqlite:///{tmp_path}/empty.db")
+    assert (await apart.run("@recall", key="k")).handle == first.handle
+    assert (await apart.run("@recall", key="hers", user="Alice")).handle == hers.handle
+    with pytest.raises(KeyConflict, match="user"):
+        await apart.run("@recall", key="hers", user="Bob")
+    assert word in (await apart.run("@history", conversation="notes")).text and word in str(await apart.memory())
+    assert word not in (await apart.run("@recall")).text
+
+
+async def test_a_user_is_refused_where_it_would_not_have_a_memory_of_its_own(deerflow, embed_host):
+    host = await embed_host(deerflow, namespace=new_word(), shared_memory=True)
+    async with host.orchestrator() as orchestrator, host.caller() as caller:
+        refusal = await dispatch(orchestrator, prompt="hi", user="Alice")
+        assert code_of(refusal) == "FORBIDDEN" and "deerflow_token" in refusal.payload["message"]
+        assert (await caller.ask("x", cosmo_input={"prompt": "hi", "user": "Alice"})).code == 400
+
+
+async def test_an_axon_shares_its_logins_memory_only_within_its_process(deerflow, shared_nats):
+    async def reply(synapse, **settings):
+        dendrite = Dendrite(synapse=synapse, namespace=new_word())
+        dendrite.attach_axon(DeerFlowAxon(**deerflow.settings | settings))
+        async with dendrite:
+            signal = await dispatch(dendrite, prompt="hi")
+        await synapse.close()
+        return signal.payload.get("code")
+
+    assert await reply(MemorySynapse()) is None
+    for settings, code in ({}, "FORBIDDEN"), ({"scope": "a"}, "FORBIDDEN"), ({"shared_memory": True}, None):
+        assert await reply(await connect_synapse(shared_nats.url), **settings) == code
+
+
+async def test_forget_spares_what_is_learnt_after_it_although_a_chat_is_pinned(workflow, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.jobs.scheduler.TICK_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.jobs.chores.ERASE_AGAIN_S", (0, 3))
+    client = await workflow(namespace := new_word())
+    await client.run("hi", user="Alice")
+    accounts, service = workflow.host.host.runtime.accounts, workflow.host.host._services[0]
+    gateway = accounts.client(accounts.named_user(namespace_scope(namespace, "deerflow"), tag_of_user("Alice")))
+    await gateway.annotate((await gateway.search({}))[0].thread_id, {"deerflow_pinned": True})
+    await client.forget(user="Alice")
+    await asyncio.sleep((await gateway.memory_config()).debounce_s + 0.5)  # past the erasure that is always made
+    word, _ = await told(client, user="Alice")
+
+    async def has_no_chore():
+        return not await service.store.select("SELECT 1 FROM cosmo_chores WHERE scope = $1 AND realm IN ($2, $3)")
+
+    assert await eventually(has_no_chore) and word in str(await client.memory(user="Alice"))
 
 
 async def test_a_named_session_keeps_its_thread_when_the_token_is_added(team):
