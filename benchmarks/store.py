@@ -25,15 +25,19 @@ from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.database import query
 from cosmo_deerflow.store.jobs import JobStore
 from cosmo_deerflow.store.opening import database_for
+from cosmo_deerflow.store.postgres import Postgres
 
 PAGE = 50
+PROMPT = "Size up the market for solid-state batteries in Europe, and name its leaders. " * 5 + "@tokens 400"
+SAMPLES, SAMPLING_S = 30, 3  # a round takes fewer of what is slow
 AT_ONCE = 10_000  # rows that one statement adds
 _NUMBERS = """WITH RECURSIVE numbers (n) AS
     (SELECT CAST($1 AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < $2)"""
 _COPIES = (
     """INSERT INTO cosmo_jobs SELECT 'old' || n, scope, realm, 'old' || n, 0, 'old' || n, caller, state, owner, lease,
         updated - 1 - n / 10.0, size, version, body FROM numbers, cosmo_jobs WHERE id = $3""",
-    "INSERT INTO cosmo_runs SELECT 'old' || n, 1, 'old' || n, prompt, output FROM numbers, cosmo_runs WHERE job = $3",
+    """INSERT INTO cosmo_runs SELECT 'old' || n, 1, 'old' || n, words, later_words, prompt, output
+        FROM numbers, cosmo_runs WHERE job = $3""",
     """INSERT INTO cosmo_conversations SELECT scope, 'old' || n, realm, used - 1 - n / 10.0, erasing, seen, title, body
         FROM numbers, cosmo_conversations
         WHERE (scope, thread_id) = (SELECT scope, thread_id FROM cosmo_jobs WHERE id = $3)""",
@@ -58,6 +62,8 @@ async def _fill(store: JobStore, like: Job, jobs: int) -> None:
     for first in range(0, jobs, AT_ONCE):
         for copy in _COPIES:
             await store.database.write(query(f"{_NUMBERS} {copy}", first, min(first + AT_ONCE, jobs), like.id))
+    if isinstance(store.database, Postgres):  # as its autovacuum does while a store grows
+        await store.database.write(query("ANALYZE"))
 
 
 async def _adoption_s(store: JobStore, like: Job) -> float:
@@ -83,7 +89,7 @@ async def _prepared(nats_url: str, namespace: str, url: str, jobs: int) -> Async
         await enter(rig.host("ours", nats_url, {"DEERFLOW_URL": gateway}, *flags))
         client = Client.on((await enter(WorkflowCaller.open(nats_url, namespace))).dendrite)
         for number in range(PAGE):
-            await client.run("@tokens 20", key=f"key {number}")
+            last = await client.run(PROMPT, key=f"key {number}")
         database = await enter(aclosing(database_for(RunSettings(job_store=SecretStr(url)))))
         store = JobStore(database, namespace_scope(namespace, "deerflow"), _Credentials())
         [(like, _)] = await store.page(None, 0, 1)
@@ -93,6 +99,9 @@ async def _prepared(nats_url: str, namespace: str, url: str, jobs: int) -> Async
             "A prompt": lambda: _timed(client.run("@tokens 20")),
             "A keyed prompt": lambda: _timed(client.run("@tokens 20", key=ids.new_key())),
             f"A page of {PAGE} jobs": lambda: _timed(client.jobs(limit=PAGE)),
+            "A page of a state that no job is in": lambda: _timed(client.jobs(state="failed")),
+            "A search that finds nothing": lambda: _timed(client.jobs(search="sodium batteries")),
+            "A status": lambda: _timed(client.job(last.handle).status()),
             "A quota check": lambda: _timed(store.standing(like.caller)),
             "An adoption": lambda: _adoption_s(store, like),
         }
@@ -109,7 +118,10 @@ async def measure(urls: tuple[str, ...], jobs: int, rounds: int) -> report.Round
             for side in sorted(sides, reverse=bool(number % 2)):
                 for name, work in sides[side].items():
                     await asyncio.sleep(0.1)
-                    figures[name][side].append(1000 * statistics.median([await work() for _ in range(30)]))
+                    took_s = list[float]()
+                    while len(took_s) < SAMPLES and sum(took_s) < SAMPLING_S:
+                        took_s.append(await work())
+                    figures[name][side].append(1000 * statistics.median(took_s))
     return figures
 
 

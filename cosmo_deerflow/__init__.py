@@ -16,6 +16,7 @@ __all__ = [
     "JobInfo",
     "JobProgress",
     "JobResult",
+    "JobStatus",
     "Mode",
     "Question",
     "Refetch",
@@ -25,6 +26,10 @@ __all__ = [
     "SynadiaAxon",
     "SynadiaDendrite",
     "SynadiaNeuron",
+    "SyncClient",
+    "SyncFile",
+    "SyncInputRequired",
+    "SyncJob",
     "Usage",
     "events",
 ]
@@ -39,6 +44,10 @@ if TYPE_CHECKING:
         Refetch,
         ResultFile,
         StopResult,
+        SyncClient,
+        SyncFile,
+        SyncInputRequired,
+        SyncJob,
         events,
     )
     from cosmo_deerflow.deerflow import DeerFlowAxon, DeerFlowNeuron
@@ -46,7 +55,7 @@ if TYPE_CHECKING:
     from cosmo_deerflow.host.host import Host
     from cosmo_deerflow.model.questions import Question
     from cosmo_deerflow.model.requests import Mode
-    from cosmo_deerflow.model.results import JobInfo, Source
+    from cosmo_deerflow.model.results import JobInfo, JobStatus, Source
     from cosmo_deerflow.synadia.attached import SynadiaAxon, SynadiaNeuron
     from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
     from cosmo_deerflow.usage import Usage
@@ -60,7 +69,12 @@ _HOMES = {
     "Refetch": "client",
     "ResultFile": "client",
     "StopResult": "client",
+    "SyncClient": "client",
+    "SyncFile": "client",
+    "SyncInputRequired": "client",
+    "SyncJob": "client",
     "events": "client",
+    "JobStatus": "model.results",
     "ErrorCode": "errors",
     "Host": "host.host",
     "JobInfo": "model.results",

@@ -23,6 +23,7 @@ from cosmo_deerflow.model.requests import (
     RunRequest,
 )
 from cosmo_deerflow.model.results import Answer
+from cosmo_deerflow.model.steering import early_note
 from cosmo_deerflow.model.tool_calls import refuse_tool_call
 from cosmo_deerflow.settings.agent import slug
 from cosmo_deerflow.settings.keywords import AllKeywords
@@ -138,6 +139,8 @@ def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool)
 async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Json:
     """A ChatReceptor shows only `response`, and a CLARIFICATION as raw JSON."""
     addition = files_note([file.filename for file in answer.files])
+    if answer.stop_reason:
+        addition += MESSAGE_SEPARATOR + early_note(answer.stop_reason)
     if answer.question:
         addition += MESSAGE_SEPARATOR + questions.render(answer.question)
     addition = addition if answer.text else addition.lstrip()

@@ -45,6 +45,7 @@ ErrorCode = Literal[
     "BUSY",
     "ALREADY_ANSWERED",
     "KEY_CONFLICT",
+    "NOT_RUNNING",
     "OVERLOADED",
     "SHUTTING_DOWN",
     "TIMED_OUT",
@@ -157,6 +158,12 @@ class KeyConflict(BridgeError):
     """A key was used for another request."""
 
     code = "KEY_CONFLICT"
+
+
+class NotRunning(BridgeError):
+    """A job cannot be steered, since it asks or has ended."""
+
+    code = "NOT_RUNNING"
 
 
 class Overloaded(BridgeError):

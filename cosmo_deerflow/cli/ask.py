@@ -1,6 +1,7 @@
 """`cosmo-deerflow ask`."""
 
 import asyncio
+import re
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -25,7 +26,15 @@ from cosmo_deerflow.cli.terminal.prompts import Choices, read_prompt, read_schem
 from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.ids import is_handle
-from cosmo_deerflow.model.requests import JobRef, Reply, Request, ResultRequest, RunRequest, Schema, StopRequest
+from cosmo_deerflow.model.requests import (
+    JobRef,
+    JobRequest,
+    Reply,
+    Request,
+    ResultRequest,
+    RunRequest,
+    Schema,
+)
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.synadia.commands import read_command
 
@@ -38,6 +47,7 @@ EXIT_CODES: dict[records.Outcome, int] = {
     "interrupted": 130,
 }
 _NO_HANDLE = "--"  # the value of a bare --result
+_FOR_THE_JOB = re.compile(r"\s*/(?:(?:stop|status|finish|transcript|delete)\s*$|steer\s)")  # that a flag names
 _FOR_ANY_AGENT = ("mode", "model", "assistant")
 
 
@@ -58,7 +68,7 @@ class Order:
         given = self.choices.given()
         if self.job or self.is_last or set(given) - set(_FOR_ANY_AGENT):
             why = "runs an older release" if peer.agent.is_deerflow else "is not DeerFlow"
-            flags = "--detach, --result, --continue, --last, --key, --budget or --schema"
+            flags = "--detach, --result, --continue, --last, --key, --budget, --wrap-up or --schema"
             raise BadInput(f"{peer.agent.address} {why}, so it has no {flags}")
         envelope = Envelope(prompt=self.prompt, **{name: getattr(self.choices, name) for name in given})
         return AgentCall(peer.agent, output, envelope, self.files, self.out_dir)
@@ -66,8 +76,10 @@ class Order:
     async def _request(self, peer: Peer) -> Request | str:
         job, choices = self.job, self.choices
         last = peer.last_job() if self.is_last else None
-        if self.prompt.strip() == "/stop" and (last or job or choices.key):
-            return StopRequest(JobRef(last.handle) if last else job or JobRef(key=choices.key))
+        if _FOR_THE_JOB.match(self.prompt) and (last or job or choices.key):
+            named = JobRef(last.handle) if last else job or JobRef(key=choices.key)
+            command = read_command(f"/key any {self.prompt}", signed=True)
+            return replace(command, job=named) if isinstance(command, JobRequest) else command
         if last and self.prompt and not last.question:
             if (await refreshed(peer, last)).state in OPEN_STATES:  # PROMPT would answer what nobody has seen
                 raise BadInput("The last job is still running, or asks a question: see it first, with --last alone")
@@ -125,8 +137,8 @@ def ask(
 ) -> int:
     """Send PROMPT, with what is piped in, to DeerFlow or to any Synadia agent, and show the run.
 
-    Piped, it prints the whole answer alone, or nothing. Ctrl-C stops the run. The PROMPT /stop stops the job
-    of --key or --last.
+    Piped, it prints the whole answer alone, or nothing. Ctrl-C stops the run. The PROMPT /stop, /status,
+    /steer TEXT, /finish, /transcript or /delete is for the job of --key or --last.
 
     Exit status: 0 answer, 1 failure, 2 usage, 3 a question is open, 130 Ctrl-C.
     """
@@ -169,7 +181,7 @@ def _named_job(result: str | None, choices: Choices, last: bool, *, has_prompt: 
     if (handle is None) == (choices.key is None):
         raise click.UsageError("--result needs a HANDLE or --key, and not both")
     if set(choices.given()) - {"key"}:
-        flags = "--continue, --detach, --mode, --model, --assistant, --budget or --schema"
+        flags = "--continue, --detach, --mode, --model, --assistant, --budget, --wrap-up or --schema"
         raise click.UsageError(f"--result, or --key with no PROMPT, cannot go with {flags}")
     return JobRef(handle, choices.key)
 
@@ -178,7 +190,7 @@ def _takes_stdin(text: str) -> bool:
     """A command such as `/stop HANDLE` has no use for it, and may be in a loop that reads it."""
     with suppress(BridgeError):
         return isinstance(read_command(text, signed=True), RunRequest)
-    return text.strip() != "/stop"
+    return not _FOR_THE_JOB.match(text)
 
 
 async def _run(settings: Settings, order: Order, output: Output) -> tuple[records.End, bool]:

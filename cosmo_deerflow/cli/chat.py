@@ -26,7 +26,7 @@ from cosmo_deerflow.settings.loading import Settings
 def chat(files: tuple[Path, ...], out_dir: Path, last: bool, **flags: Any) -> None:
     """Talk with DeerFlow in the terminal. /help lists the commands, Ctrl-C stops a run, and Ctrl-D leaves."""
     choices = Choices(
-        **{name: flags.pop(name) for name in ("mode", "model", "assistant", "token_budget", "conversation")}
+        **{name: flags.pop(name) for name in ("mode", "model", "assistant", "token_budget", "wrap_up", "conversation")}
     )
     if last and choices.conversation:
         raise click.UsageError("--last cannot go with --continue")

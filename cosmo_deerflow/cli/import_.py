@@ -5,15 +5,14 @@ from contextlib import AsyncExitStack, suppress
 
 import click
 
-from cosmo_deerflow.cli.flags import setting_flags, settings_from
-from cosmo_deerflow.cli.start import go_local
+from cosmo_deerflow.cli.flags import setting_flags
+from cosmo_deerflow.cli.start import host_settings, side_flags
 from cosmo_deerflow.errors import Busy, Unreachable
 from cosmo_deerflow.host.checks import serves_neuron
 from cosmo_deerflow.host.host import agent_service, neuron_service
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.service import JobService
-from cosmo_deerflow.settings.agent import require_owner
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.standby import Claim, why_standing_by
 from cosmo_deerflow.synadia.peers import Rivals
@@ -65,17 +64,12 @@ async def _import(settings: Settings, *, synadia: bool, local: bool) -> int:
 
 
 @click.command("import")
-@click.option("--synadia/--no-synadia", default=True, help="With --no-synadia, import only the Neuron's jobs.")
-@click.option("--local", is_flag=True, help="Import the jobs of `start --local`.")
+@side_flags
 @setting_flags()
 def import_(synadia: bool, local: bool, **flags: object) -> int:
     """Bring the jobs that DeerFlow holds into the job store, after an upgrade or a lost store.
 
     Takes the flags of `start`, and can be run again. Exits 1 if a conversation could not be read.
     """
-    settings = settings_from(flags)
-    if local:
-        go_local(settings, flags)
-    if synadia:
-        require_owner(settings)
+    settings = host_settings(flags, synadia=synadia, local=local)
     return 1 if asyncio.run(_import(settings, synadia=synadia, local=local)) else 0

@@ -14,6 +14,8 @@ COMMANDS = (
     "doctor",
     "configure",
     "import",
+    "usage",
+    "erase",
     "demo",
     "ask",
     "chat",

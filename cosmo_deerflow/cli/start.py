@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import click
 from pydantic import SecretStr
 
-from cosmo_deerflow.cli.flags import setting_flags, settings_from
+from cosmo_deerflow.cli.flags import F, setting_flags, settings_from
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.host.checks import serves_neuron
 from cosmo_deerflow.host.host import Host
@@ -23,8 +23,22 @@ log = logging.getLogger(__name__)
 LOCAL_JOB_QUEUE = "DEERFLOW_JOBS"
 
 
-def go_local(settings: Settings, flags: Mapping[str, object]) -> None:
-    """Changes the settings as `--local` does."""
+def side_flags(command: F) -> F:
+    """The two flags of `start` that are no settings, for the commands that work on its job store."""
+    command = click.option("--local", is_flag=True, help="As for `start --local`.")(command)
+    return click.option("--synadia/--no-synadia", default=True, help="As for `start --no-synadia`.")(command)
+
+
+def host_settings(flags: Mapping[str, object], *, synadia: bool, local: bool) -> Settings:
+    settings = settings_from(flags)
+    if local:
+        _go_local(settings, flags)
+    if synadia:
+        require_owner(settings)
+    return settings
+
+
+def _go_local(settings: Settings, flags: Mapping[str, object]) -> None:
     if flags["nats_url"] or flags["nats_context"]:
         raise BadSetting("--local runs its own NATS: leave out --nats-url and --nats-context")
     settings.owner = settings.owner or slug(getpass.getuser()) or "local"
@@ -39,11 +53,7 @@ def go_local(settings: Settings, flags: Mapping[str, object]) -> None:
 @setting_flags()
 def start(synadia: bool, local: bool, **flags: object) -> None:
     """Serve DeerFlow as a Synadia agent and, with a namespace or a Synapse, as a Neuron."""
-    settings = settings_from(flags)
-    if local:
-        go_local(settings, flags)
-    if synadia:
-        require_owner(settings)
+    settings = host_settings(flags, synadia=synadia, local=local)
 
     async def host(process: Process) -> None:
         if local:

@@ -5,6 +5,7 @@ from cosmo_deerflow.client.files import ResultFile
 from cosmo_deerflow.client.follower import JobProgress, Refetch
 from cosmo_deerflow.client.job import InputRequired, Job
 from cosmo_deerflow.client.results import JobResult, StopResult
+from cosmo_deerflow.client.sync import SyncClient, SyncFile, SyncInputRequired, SyncJob
 from cosmo_deerflow.model import events
 
 __all__ = [
@@ -16,5 +17,9 @@ __all__ = [
     "Refetch",
     "ResultFile",
     "StopResult",
+    "SyncClient",
+    "SyncFile",
+    "SyncInputRequired",
+    "SyncJob",
     "events",
 ]

@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
 from cosmonapse import Dendrite
 from pydantic import JsonValue, PydanticUserError, TypeAdapter
 
+from cosmo_deerflow.client import pieces
 from cosmo_deerflow.client.dendrite import DendriteTransport
 from cosmo_deerflow.client.follower import Follower, OnProgress
 from cosmo_deerflow.client.job import Job, OnQuestion, Prompt, Watcher
@@ -22,8 +24,8 @@ from cosmo_deerflow.client.uploads import FileInput, checked_uploads
 from cosmo_deerflow.errors import BadInput, BridgeError, nearest, quoted
 from cosmo_deerflow.model.requests import (
     DEFAULT_PAGE,
-    FileRequest,
     JobRef,
+    JobRequest,
     ListRequest,
     Mode,
     PlainRequest,
@@ -31,9 +33,9 @@ from cosmo_deerflow.model.requests import (
     ResultRequest,
     RunRequest,
     Schema,
-    StopRequest,
+    TranscriptRequest,
 )
-from cosmo_deerflow.model.results import JobInfo, JobPage, Notice, Result
+from cosmo_deerflow.model.results import JobInfo, JobPage, JobState, Notice, Result
 from cosmo_deerflow.settings.keywords import NatsKeywords
 from cosmo_deerflow.settings.loading import load_settings
 
@@ -63,9 +65,29 @@ class PromptOptions(TypedDict, total=False):
     files: Iterable[FileInput] | None
     key: str | None
     token_budget: int | None
+    wrap_up: bool
     output_schema: Schema | None
     on_question: OnQuestion | None
     on_event: OnProgress | None
+
+
+class JobFilters(TypedDict, total=False):
+    """The keywords of `Client.jobs`. `search` looks in prompts, titles and keys, in any letter case."""
+
+    offset: int
+    limit: int
+    state: JobState | None
+    since: datetime | date | timedelta | str | None
+    search: str | None
+
+
+def _as_text(since: date | timedelta | str | None) -> str | None:
+    """A datetime with no zone is in local time, as everywhere in Python."""
+    if isinstance(since, timedelta):
+        return f"{since.total_seconds():f}s"
+    if isinstance(since, datetime):
+        return since.astimezone().isoformat()
+    return since.isoformat() if isinstance(since, date) else since
 
 
 class UnknownKeyword(BadInput, TypeError):
@@ -166,6 +188,7 @@ class Client:
             key=options.get("key"),
             token_budget=options.get("token_budget"),
             output_schema=options.get("output_schema") if schema is None else schema,
+            wrap_up=options.get("wrap_up") or False,
             detach=detach,
         )
         return Job(
@@ -190,9 +213,12 @@ class Client:
         checked(ResultRequest(JobRef(handle, key)))
         return Job(Follower(self._transport, handle, key), Watcher(on_event, on_question), _adapter(output)[0])
 
-    async def jobs(self, *, offset: int = 0, limit: int = DEFAULT_PAGE) -> list[JobInfo]:
+    async def jobs(self, **filters: Unpack[JobFilters]) -> list[JobInfo]:
         """A page of this caller's jobs, the most recently active first. Over NATS, the caller must sign."""
-        return list(expect(JobPage, await self.request(ListRequest(offset, limit))).jobs)
+        _check_keywords(filters, JobFilters.__annotations__)
+        page, since = (filters.get("offset", 0), filters.get("limit", DEFAULT_PAGE)), _as_text(filters.get("since"))
+        request = ListRequest(*page, filters.get("state"), since, filters.get("search"))
+        return list(expect(JobPage, await self.request(request)).jobs)
 
     async def as_completed(self, jobs: Iterable[Job[T]]) -> AsyncGenerator[Job[T]]:
         """Each of `jobs` as it ends, or asks what its `on_question` does not answer. Its `result` says which."""
@@ -228,10 +254,13 @@ class Client:
     async def request(self, request: Request) -> Result:
         """The reply to any request that is no prompt, such as one that was read from a text command."""
         request = checked(request)
-        if not isinstance(request, StopRequest | FileRequest | ResultRequest):
+        if not isinstance(request, JobRequest):
             return await Follower(self._transport).send(request)
         follower = Follower(self._transport, request.job.handle, request.job.key)
-        return await follower.send(replace(request, job=await follower.ref()))
+        request = replace(request, job=await follower.ref())
+        if isinstance(request, TranscriptRequest):
+            return await pieces.transcript(follower, request)
+        return await follower.send(request)
 
 
 async def _abandon(job: Job[T]) -> None:

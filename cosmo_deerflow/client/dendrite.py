@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 
 from cosmonapse import Dendrite
 from cosmonapse.dendrite import DendriteProtocolError
@@ -47,6 +47,9 @@ class DendriteTransport:
         self._listeners = 0
         self._open = AsyncExitStack()
         self._has_answered = False
+        self._loop: asyncio.AbstractEventLoop | None = None  # that of its Dendrite
+        with suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
 
     async def open(self) -> None:
         await self._open.enter_async_context(self._listening())
@@ -89,6 +92,9 @@ class DendriteTransport:
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[NeuronClient]:
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise BadInput("This Client's Dendrite belongs to another event loop: use a Dendrite of this one")
         self._listeners += 1
         try:
             async with self._starting:

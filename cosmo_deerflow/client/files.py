@@ -3,11 +3,12 @@
 import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from synadia_ai.agents import Attachment, save_attachments
 
-from cosmo_deerflow.errors import BridgeError, PartLost, quoted
+from cosmo_deerflow.errors import BridgeError, NotFound, PartLost, quoted
 from cosmo_deerflow.model.files import File
 
 FetchPiece = Callable[[str, int], Awaitable[File]]
@@ -20,17 +21,28 @@ class SaveFailed(BridgeError):
     code = "SAVE_FAILED"
 
 
+@dataclass
 class ResultFile:
-    """A file that a job presented. Read or save it while its Client is open: a large one is fetched only then."""
+    """A file that a job presented. Read or save it while its Client is open: a large one is fetched only then.
 
-    def __init__(self, file: File, fetch: FetchPiece | None = None) -> None:
-        self.name = file.filename
-        self.size = file.size
-        self._data = file.data if file.data is not None and len(file.data) == file.size else None
-        self._fetch = fetch
+    As JSON it is its name and size. A pickle or a copy has its content too, if that came with the result.
+    """
 
-    def __repr__(self) -> str:
-        return f"ResultFile({self.name!r}, size={self.size})"
+    name: str
+    size: int
+
+    def __post_init__(self) -> None:
+        self._data: bytes | None = None
+        self._fetch: FetchPiece | None = None
+
+    @classmethod
+    def of(cls, file: File, fetch: FetchPiece | None = None) -> "ResultFile":
+        made = cls(file.filename, file.size)
+        made._data, made._fetch = file.data if len(file.data or b"") == file.size else None, fetch
+        return made
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_fetch": None}
 
     async def read(self) -> bytes:
         return b"".join([piece async for piece in self.pieces()])
@@ -54,9 +66,13 @@ class ResultFile:
 
     async def pieces(self) -> AsyncIterator[bytes]:
         """The content in order. Raises PartLost if the file changes meanwhile."""
-        if self._data is not None or self._fetch is None:
+        if self._data is not None or not self.size:
             yield self._data or b""
             return
+        if self._fetch is None:
+            raise NotFound(f"This copy of a result lacks the content of {quoted(self.name)}").then(
+                "Get the result again, with job(handle).result()"
+            )
         first, offset = None, 0
         while first is None or offset < first.size:
             piece = await self._fetch(self.name, offset)

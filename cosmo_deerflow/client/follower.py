@@ -9,13 +9,12 @@ from cosmo_deerflow.client.transport import Transport
 from cosmo_deerflow.client.uploads import Upload
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, Overloaded
 from cosmo_deerflow.model.events import Event, FileSoFar, Keepalive, RunStarted, Text
-from cosmo_deerflow.model.requests import FileRequest, JobRef, Request, ResultRequest, RunRequest
-from cosmo_deerflow.model.results import Answer, Detached, JobIds, Result
+from cosmo_deerflow.model.requests import JobRef, Request, ResultRequest, RunRequest, StatusRequest
+from cosmo_deerflow.model.results import Answer, Detached, JobIds, JobStatus, Result
 
 PAUSES_S = (0.0, 1.0, 2.0, 4.0, 8.0, 15.0)  # long enough, together, for a host to be started again
 STEADY_S = 30.0  # a break after this long is a new one, and has all the pauses again
 BREAKS = frozenset({"PART_LOST", "UNREACHABLE", "SHUTTING_DOWN"})
-_SAYS_NOTHING_OF_A_JOB = BREAKS | {"OVERLOADED", "GATEWAY_ERROR", "LOGIN_FAILED", "FORBIDDEN", "BAD_SETTING", "FAILED"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +55,9 @@ class Follower:
             key, earlier = await self.transport.wire_key(self.key)
             try:
                 if earlier:
-                    await Follower(self.transport).send(FileRequest(JobRef(key=earlier)))
+                    await Follower(self.transport).send(StatusRequest(JobRef(key=earlier)))
             except NotFound:
                 earlier = None
-            except BridgeError as error:
-                if error.code in _SAYS_NOTHING_OF_A_JOB:
-                    raise
             self._wire_key = earlier or key
         return self._wire_key
 
@@ -108,6 +104,8 @@ class Follower:
             else:
                 if isinstance(result, Answer | Detached):
                     self._learn(result.ids)
+                elif isinstance(result, JobStatus):
+                    self._learn(RunStarted(result.handle or "", result.conversation or "", result.id))
                 return result
 
     async def _pause(self, error: BridgeError, pause_s: float | None, on_progress: OnProgress | None) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import itertools
+import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Generic, TypeVar, cast
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
@@ -22,16 +24,24 @@ from cosmo_deerflow.errors import (
     BadInput,
     BadOutput,
     BridgeError,
-    Busy,
     KeyConflict,
-    RunCancelled,
-    TimedOut,
     TooLarge,
     first_problem,
 )
+from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.questions import Question
-from cosmo_deerflow.model.requests import FileRequest, Reply, Request, ResultRequest, RunRequest, StopRequest
-from cosmo_deerflow.model.results import Answer, Detached, Result, Stopped, TextPiece
+from cosmo_deerflow.model.requests import (
+    DeleteRequest,
+    Reply,
+    Request,
+    ResultRequest,
+    RunRequest,
+    StatusRequest,
+    SteerRequest,
+    StopRequest,
+    TranscriptRequest,
+)
+from cosmo_deerflow.model.results import Answer, Detached, JobStatus, Notice, Result, Stopped
 from cosmo_deerflow.usage import Usage
 
 D = TypeVar("D")
@@ -132,8 +142,7 @@ class Job(Generic[T]):
         It answers only the question that this object last raised or that `run_id` names, where there is one.
         """
         if not self.handle:
-            piece = await self._follower.send(FileRequest(await self._follower.ref()))
-            self._follower.handle = expect(TextPiece, piece).ids.handle
+            await self.status()
         return await self._finish(await self._reply(self._watcher, answer, run_id, files), self._watcher)
 
     async def events(self) -> AsyncGenerator[JobProgress]:
@@ -156,13 +165,47 @@ class Job(Generic[T]):
         stopped = expect(Stopped, await self._follower.send(StopRequest(await self._follower.ref())))
         return StopResult(stopped.stopped, stopped.usage)
 
+    async def status(self) -> JobStatus:
+        """Where the job stands and what it has done, at once."""
+        return expect(JobStatus, await self._follower.send(StatusRequest(await self._follower.ref())))
+
     async def is_under_way(self) -> bool:
-        """Whether the job is queued or running, and so neither asks nor has ended. It does not wait."""
-        try:
-            await self._follower.send(FileRequest(await self._follower.ref()))
-        except (Busy, RunCancelled, TimedOut) as error:  # the last two are of a job that never had a run
-            return isinstance(error, Busy)
-        return False
+        """Whether the job is queued or running, and so neither asks nor has ended."""
+        return (await self.status()).state in ("queued", "running")
+
+    async def steer(self, text: str) -> None:
+        """Interrupts the job, which goes on with what it has and with `text`. One that is queued starts with it."""
+        if not (isinstance(text, str) and text.strip()):
+            raise BadInput("steer needs text: the words for the job")
+        await self._steer(text)
+
+    async def finish(self) -> None:
+        """Has the job stop researching, and write up what it has. `result` gives that."""
+        await self._steer(None)
+
+    async def _steer(self, text: str | None) -> None:
+        await self._follower.send(checked(SteerRequest(await self._follower.ref(), text)))
+
+    async def transcript(self) -> str:
+        """The job's whole conversation as Markdown."""
+        return (await pieces.transcript(self._follower, TranscriptRequest(await self._follower.ref()))).text
+
+    async def export(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Saves the transcript as `conversation.md`, and the files of all its turns. Gives their paths, that first."""
+        whole = await pieces.transcript(self._follower, TranscriptRequest(await self._follower.ref()))
+        data = whole.text.encode()
+        files = [ResultFile.of(File("conversation.md", len(data), data))]
+        for file in whole.files:
+            fetch = partial(pieces.file_piece, self._follower, str(file.handle))
+            files.append(ResultFile.of(File(file.filename, file.size or 0), fetch))
+        return [await file.save(folder) for file in files]
+
+    async def delete(self) -> str:
+        """Stops and erases the job's whole conversation, and frees its keys. The text says what DeerFlow keeps."""
+        notice = expect(Notice, await self._follower.send(DeleteRequest(await self._follower.ref())))
+        self._latest = self._repair = None
+        self._follower.conversation = str(notice.facts.get("conversation"))
+        return notice.text
 
     async def partial(self) -> JobResult[None]:
         """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
@@ -264,11 +307,12 @@ class Job(Generic[T]):
             answer.ids.handle,
             answer.ids.conversation,
             answer.total_usage,
-            {file.filename: ResultFile(file, fetch) for file in answer.files},
+            {file.filename: ResultFile.of(file, fetch) for file in answer.files},
             answer.missing_files,
             answer.sources,
             answer.title,
             answer.ids.job_id,
             answer.data is not None,
             answer.unanswered,
+            answer.stop_reason,
         )

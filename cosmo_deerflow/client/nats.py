@@ -1,5 +1,6 @@
 """The way to DeerFlow's Synadia agent."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
@@ -10,7 +11,7 @@ from synadia_ai.agents import NatsContextError, read_context_file
 from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.client import keys
-from cosmo_deerflow.client.transport import OnEvent, follow
+from cosmo_deerflow.client.transport import OnEvent, follow, other_loop
 from cosmo_deerflow.client.uploads import Upload, attached, inline_bytes, stored
 from cosmo_deerflow.concurrency import SharedCall
 from cosmo_deerflow.errors import BadSetting, BridgeError, Unreachable
@@ -42,18 +43,30 @@ class NatsTransport:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._link = NatsConnection(nats_options(settings))
+        self._is_closed = False
+        self._reset(None)
+
+    def _reset(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop, self._link = loop, NatsConnection(nats_options(self._settings))
         self._search = SharedCall(self._find)
         self._agent: RemoteAgent | None = None
         self._found_at = 0.0
-        self._is_closed = False
         self._is_cut_off = False
 
+    def _enter_loop(self) -> None:
+        """A connection belongs to its event loop. Once that has ended, as after `asyncio.run`, we make another."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            if self._loop and not (self._loop.is_closed() or self._is_closed):
+                raise other_loop()
+            self._reset(loop)
+
     async def open(self) -> None:
+        self._enter_loop()
         self._is_closed = False
         await self._link.connect()
 
     async def aclose(self) -> None:
+        self._enter_loop()
         self._is_closed, self._agent = True, None
         await self._search.cancel()
         await self._link.aclose()
@@ -62,6 +75,7 @@ class NatsTransport:
         """Calls that come together share one search, and its failure."""
         if self._is_closed:
             raise BridgeError("The Client is closed: use it, its jobs and their files within its `async with`")
+        self._enter_loop()
         if self._agent is None or time.monotonic() - self._found_at > REDISCOVER_S:
             self._agent = await self._search()
         return self._agent

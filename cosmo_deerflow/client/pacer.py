@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from nats import errors as nats_errors
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
+from nats.js.errors import NotFoundError
 from pydantic import TypeAdapter, ValidationError
 
 from cosmo_deerflow.client.transport import Transport
@@ -19,6 +20,7 @@ MAX_FOLLOWED = 64
 TURN_S = 3.0  # that a job is followed for while others wait to be
 RECHECK_S = 60.0  # an event may be lost while we reconnect
 LOOKUP_S = 1.0
+FIRST_EVENT_PAUSES_S = (0, 0.1, 0.3, 0.6)
 _EVENT = TypeAdapter(JobEvent)
 
 
@@ -49,10 +51,18 @@ class JobEvents:
         self._waiting[subject].add(ended)
         try:
             with suppress(nats_errors.Error, TimeoutError):
-                if _is_under_way((await self._jetstream.get_last_msg(self._stream, subject)).data):
+                if _is_under_way(await self._latest(subject)):
                     await asyncio.wait_for(ended.wait(), RECHECK_S)
         finally:
             self._waiting[subject].discard(ended)
+
+    async def _latest(self, subject: str) -> bytes | None:
+        """A job's first event is published a moment after its handle is given."""
+        for pause_s in FIRST_EVENT_PAUSES_S:
+            await asyncio.sleep(pause_s)
+            with suppress(NotFoundError):
+                return (await self._jetstream.get_last_msg(self._stream, subject)).data
+        return None
 
 
 class Pacer:

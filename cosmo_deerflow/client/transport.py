@@ -49,6 +49,12 @@ class Transport(Protocol):
         """Where the host would publish its jobs' changes of state: the subject, less a job's id."""
 
 
+def other_loop() -> BadInput:
+    return BadInput("This Client is in use in another event loop, and its connection cannot be shared").then(
+        "Make a Client in each loop, or use SyncClient, which any thread may call"
+    )
+
+
 def expect(kind: type[R], result: Result) -> R:
     if not isinstance(result, kind):
         raise BridgeError(f"The host's reply is a {type(result).__name__}, where a {kind.__name__} was due")

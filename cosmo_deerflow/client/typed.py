@@ -75,6 +75,7 @@ def merged(first: JobResult[None], repair: JobResult[T]) -> JobResult[T]:
         job_id=first.job_id,
         usage=first.usage + repair.usage,
         files=files,
+        stop_reason=first.stop_reason or repair.stop_reason,
         unanswered_questions=first.unanswered_questions + repair.unanswered_questions,
         missing_files=tuple(
             name for name in dict.fromkeys(first.missing_files + repair.missing_files) if name not in files

@@ -126,6 +126,15 @@ class Follower:
         return self._counter.lead
 
     @property
+    def lead_calls(self) -> list[Usage]:
+        return self._counter.lead_calls
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether the model is in the middle of a message that has text."""
+        return bool(self._turn.transcript.previewed)
+
+    @property
     def seen(self) -> set[str]:
         """The normalised URLs that this turn's tools returned or fetched. 2.1 shows subagents' too."""
         return self._turn.seen.urls
@@ -154,6 +163,12 @@ class Follower:
         events += self._turn.absorb(stored, guarded=cuts.may_have_looped(stored.messages))
         self._point_at(run_id)
         await self._tell(events)
+
+    def take_over(self, steered: "Follower") -> list[Event]:
+        """Goes on with the text of a run that was steered. What that was giving as its answer is withdrawn."""
+        before = steered._turn
+        self._turn.transcript = before.transcript
+        return before.transcript.abandon() if before.transcript.previewing or before.looks_finished else []
 
     async def collect(self) -> Outcome:
         """As `follow`, for a run that may have ended long ago."""

@@ -29,6 +29,7 @@ class Launch:
         self, gateway: Gateway, thread_id: str, tag: str, is_ours: Callable[[RunInfo], bool], look_s: float = 0
     ) -> None:
         self.run_id: str | None = None
+        self.found: RunInfo | None = None  # the run, if it was found by its tag
         self.may_exist = False
         self._gateway = gateway
         self._thread_id = thread_id
@@ -71,7 +72,7 @@ class Launch:
             try:
                 for run in await self._gateway.runs(self._thread_id):
                     if self._is_ours(run):
-                        self.run_id = run.run_id
+                        self.run_id, self.found = run.run_id, run
                         return self.run_id
             except TransportError as error:
                 if last_look:

@@ -25,15 +25,18 @@ def run_body(
     metadata: Mapping[str, object],
     checkpoint: Checkpoint | None = None,
     notes: JsonObject | None = None,
+    unstored: Sequence[JsonValue] = (),
 ) -> dict[str, object]:
     """A run on `prompt`. `checkpoint` is where the thread stands, if it has had a run. `notes` are stored with
-    the message, and the model does not see them."""
+    the message, and the model does not see them. `unstored` are an earlier request's messages, which come before it."""
     notes = dict(notes or {})
     if uploads:  # without this, 2.1 does not tell the model about them
         files = (file for upload in uploads for file in (upload, upload.converted) if file)
         notes["files"] = [{"filename": file.filename, "size": file.size, "path": file.virtual_path} for file in files]
     message: JsonObject = {"type": "human", "content": prompt, **({"additional_kwargs": notes} if notes else {})}
-    return resume_body({"messages": [*_pinned(checkpoint), *map(_earlier, history), message]}, options, metadata)
+    again = [one | {"name": _STAYS_PUT} for one in unstored if isinstance(one, dict) and one.get("type") != "remove"]
+    messages: list[JsonValue] = [*_pinned(checkpoint), *map(_earlier, history), *again, message]
+    return resume_body({"messages": messages}, options, metadata)
 
 
 def without(message_id: str) -> JsonValue:

@@ -17,18 +17,28 @@ from cosmo_deerflow.deerflow import ServiceNeuron, axon_defaults, events_name, n
 from cosmo_deerflow.errors import BadSetting, Forbidden
 from cosmo_deerflow.host import checks
 from cosmo_deerflow.host.health import Health
-from cosmo_deerflow.host.process import Process
+from cosmo_deerflow.host.process import DEFAULT_NAMESPACE, Process
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.settings.agent import AgentSettings, slug
 from cosmo_deerflow.settings.keywords import AllKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
-from cosmo_deerflow.synadia.commands import DeerFlowTranslator
+from cosmo_deerflow.synadia.commands import DESCRIPTION, DeerFlowTranslator
 from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
 from cosmo_deerflow.synapse.axon import StreamingAxon
 from cosmo_deerflow.synapse.local import LocalSynapse
 
 log = logging.getLogger(__name__)
+
+
+def _agent_scope(settings: Settings) -> str:
+    return f"agents.prompt.{settings.address}"
+
+
+def scopes_of(settings: Settings, *, synadia: bool) -> list[str]:
+    """Those that `start` serves."""
+    neuron = namespace_scope(settings.namespace or DEFAULT_NAMESPACE, settings.neuron_id)
+    return [_agent_scope(settings)] * synadia + [neuron] * checks.serves_neuron(settings, synadia=synadia)
 
 
 def agent_service(runtime: Runtime, settings: Settings, namespace: str) -> JobService:
@@ -38,7 +48,7 @@ def agent_service(runtime: Runtime, settings: Settings, namespace: str) -> JobSe
         {*(caller.key for caller in settings.callers.values()), *(settings.allowed_senders or ())},
     )
     thread = name if name is None or re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) else slug(name)
-    scope, events = f"agents.prompt.{settings.address}", events_name(settings, namespace)
+    scope, events = _agent_scope(settings), events_name(settings, namespace)
     return JobService(runtime, scope, session=thread, events_name=events, listed=listed, stands_by=True)
 
 
@@ -166,7 +176,7 @@ class Host:
             nc=(await self.process.link()).nc,
             neuron_id=settings.neuron_id,
             translator=DeerFlowTranslator(settings.object_store),
-            description="DeerFlow, a research agent. Send /help for its commands.",
+            description=DESCRIPTION,
             health=lambda: {
                 "runs": runtime.limiter.taken,
                 "queued": runtime.limiter.waiting,

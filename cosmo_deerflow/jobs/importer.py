@@ -422,24 +422,25 @@ class Importer:
         noted = noted and _as_imported(noted)
         if not last:
             return _ended(job, noted or STOPPED), Texts()
+        prompt = await self._prompt(thread.conversation, last, schema)
         is_stopped = thread.metadata.get(released.STOPPED) == last.id
         if last.info.active:
-            return replace(job, stop="if_running" if is_stopped else None), Texts(Prompt(schema=schema))
+            return replace(job, stop="if_running" if is_stopped else None), Texts(prompt)
         reader = TurnReader(self._accounts, self.settings)
         verdict = await reader.judge(job, schema, None, is_over=True)
         if record and record.state == "completed" and last.id == record.counted:
             verdict = await released.as_completed(verdict, schema)
         if verdict.remedy and is_last and now < run.deadline and not (noted or is_stopped):
-            return job, Texts(Prompt(schema=schema))
+            return job, Texts(prompt)
         output = await self.recorder.record(job, reader, verdict, last.info)
         progress, error = reader.progress(job, last.info), Failure.of(verdict.error) if verdict.error else None
         error = noted or (error and _as_imported(error))
         job = replace(job, usage=progress.usage, total_usage=progress.total_usage)
-        return _ended(job, error, output.question is not None), Texts(Prompt(schema=schema), output)
+        return _ended(job, error, output.question is not None), Texts(prompt, output)
 
     async def _add_earlier_runs(self, job: Job, found: _Found) -> None:
         """Their ids are handles, and a turn that ended in a question may have presented files."""
-        earlier: list[tuple[int, str, Output | None]] = []
+        earlier: list[tuple[int, str, Prompt | None, Output | None]] = []
         for one, after in zip(found.runs, [*found.runs[1:], None], strict=False):
             if one.run.number < job.run.number or found.is_waiting:
                 output = None
@@ -448,7 +449,7 @@ class Importer:
                     output = await self.recorder.record(
                         then, reader, await reader.judge(then, None, None, is_over=True), one.info
                     )
-                earlier.append((one.run.number, one.id, output))
+                earlier.append((one.run.number, one.id, await self._prompt(job.conversation, one, None), output))
         if earlier:
             await self.texts.add_runs(job.id, earlier)
 
@@ -472,6 +473,14 @@ class Importer:
         if not (own and (record := records.read(KeyRecord, own.metadata, records.KEY)) and record.job == found.id):
             return None
         return Key(str(text or record.key), record.fingerprints, own.conversation)
+
+    async def _prompt(self, where: Conversation, one: ListedRun, schema: str | None) -> Prompt:
+        """What the run was sent, for a search and a transcript. That of a steered run has our words too."""
+        if one.run.step in ("prompt", "answer", "steer"):
+            match await self._accounts.client(where.user).run_input(where.thread_id, one.id):
+                case {"messages": [*_, {"content": str(text)}]}:
+                    return Prompt(text, schema)
+        return Prompt(schema=schema)
 
     async def _schema(self, thread: Thread, found: _Found) -> str | None:
         """Each prompt of a job with a schema carries it. 0.2.0 kept it in the thread's metadata."""

@@ -3,16 +3,17 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Self
 
 from msgspec.structs import replace
 
 from cosmo_deerflow.concurrency import Limiter, timed_out
-from cosmo_deerflow.errors import BridgeError, ShuttingDown, StoreFailed
+from cosmo_deerflow.errors import BridgeError, RunCancelled, ShuttingDown, StoreFailed
 from cosmo_deerflow.jobs.changes import Changes
 from cosmo_deerflow.model.jobs import STOPPED, Change, Job, LeaseLost, Progress, Refused, Release, Undo
+from cosmo_deerflow.model.stored import ToolUse
 from cosmo_deerflow.store import jobs
 from cosmo_deerflow.store.jobs import JobStore, Texts
 
@@ -21,6 +22,13 @@ RETRY_S = 0.25
 FRESH_S = 1  # a lease that was written this lately needs no check
 STOP_GRACE_S = 0.5  # whoever asks for a stop cancels the run too, and its stream then ends by itself
 TROUBLE_S = 2  # a job that a host could not go on with waits this long for the next
+
+
+class Steered(RunCancelled):
+    """The run is interrupted, so that the job can go on in another that is told more."""
+
+    def __init__(self) -> None:
+        super().__init__("The run was interrupted to be steered, and no further run could be started")
 
 
 class Lease:
@@ -36,7 +44,7 @@ class Lease:
         self._store, self._changes, self._leases, self._run_timeout_s = store, changes, held, run_timeout_s
         self._written_at, self._listening = 0.0, ExitStack()
         self._timer: asyncio.Timeout | None = None
-        self._is_stoppable = False
+        self._is_stoppable = self._is_steerable = False
         self._interruption: BridgeError | None = None
 
     @property
@@ -100,12 +108,12 @@ class Lease:
                 is_in_doubt = True
             await asyncio.sleep(RETRY_S)
 
-    async def note(self, progress: Progress) -> None:
-        """A run does not wait for the store: its next write has these tokens too."""
+    async def note(self, progress: Progress, calls: Sequence[ToolUse] = ()) -> None:
+        """A run does not wait for the store: its next write has these tokens too, and its end these calls."""
         job = self.job
-        if progress.total_usage != job.total_usage or not set(progress.files) <= set(job.run.files):
+        if calls or progress.total_usage != job.total_usage or not set(progress.files) <= set(job.run.files):
             with suppress(StoreFailed):
-                await self._write(progress)
+                await self._write(progress, Texts(calls=calls))
 
     async def confirm(self) -> None:
         """Call it just before a request that must not come from a host that has lost the job."""
@@ -117,19 +125,22 @@ class Lease:
             raise LeaseLost(self.job)
 
     @asynccontextmanager
-    async def until(self, deadline: float, *, stoppable: bool = True) -> AsyncIterator[None]:
-        """Interrupts its body with TimedOut at that time of the store's clock, and with a stop's error."""
+    async def until(self, deadline: float, *, stoppable: bool = True, steerable: bool = False) -> AsyncIterator[None]:
+        """Interrupts its body with TimedOut at that time of the store's clock, with a stop's error, or with Steered."""
         if self._interruption or (stoppable and self.held and self.held.stop):
             raise self._interruption or STOPPED.error()
+        if steerable and self.job.untold:
+            raise Steered
         try:
             async with asyncio.timeout(deadline - self.now()) as timer:
-                self._timer, self._is_stoppable = timer, stoppable
+                self._timer, self._is_stoppable, self._is_steerable = timer, stoppable, steerable
                 yield
         except TimeoutError:
             if not timer.expired():
                 raise
             is_stopped = stoppable and self.held and _is_over(self.held)
-            raise self._interruption or (STOPPED.error() if is_stopped else timed_out(self._run_timeout_s)) from None
+            otherwise = Steered() if steerable and self.job.untold else timed_out(self._run_timeout_s)
+            raise self._interruption or (STOPPED.error() if is_stopped else otherwise) from None
         finally:
             self._timer = None
 
@@ -156,6 +167,8 @@ class Lease:
             self.held = job
             if self._is_stoppable and _is_over(job):
                 self.interrupt(delay_s=STOP_GRACE_S if job.state == "running" else 0)
+            elif self._is_steerable and job.untold:
+                self.interrupt()
 
 
 def _is_over(job: Job) -> bool:

@@ -14,14 +14,14 @@ from cosmo_deerflow.errors import BadInput, KeyConflict, NotFound, Unreachable
 from cosmo_deerflow.jobs.importer import Importer
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.ids import Handle
-from cosmo_deerflow.model.jobs import Job
+from cosmo_deerflow.model.jobs import Conversation, Job
 from cosmo_deerflow.model.requests import Caller, JobRef, QuestionLink, Reply, RequestContext, RunRequest
 from cosmo_deerflow.model.stored import Ask, Output
 from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.jobs import JobStore
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads.catalog import run_options
-from cosmo_deerflow.threads.conversations import Session
+from cosmo_deerflow.threads.conversations import Session, checked_name, locate, require_user
 
 _ENCODER = msgspec.json.Encoder(order="sorted")
 
@@ -56,6 +56,8 @@ class Lookup:
             if is_usable and (job := await self.stored(caller, ref.key) or await self.importer.key(caller, ref.key)):
                 return job
             raise NotFound("No such job: no run has that handle or key here, or its thread was deleted")
+        if ids.is_job_id(ref.handle or ""):
+            return await self.by_id(caller, str(ref.handle), is_operator=False)
         handle = Handle.read(ref.handle)
         is_public = isinstance(self.importer.threads, Session) and ids.is_job_id(handle.target)
         if is_public and (job := await self._by_keys_locator(caller, handle)):
@@ -68,6 +70,16 @@ class Lookup:
         if is_public and not (is_own or (job.one_handle and not job.locator)):
             raise ids.unknown_handle()
         return job
+
+    async def conversation(self, caller: Caller, name: str, user: str | None = None) -> Conversation:
+        """The one with that name, or the one of the job that has that handle."""
+        if not ids.is_handle(name):
+            if where := await self.importer.conversation(caller, locate(checked_name(caller, name), user)):
+                return where
+            raise ids.unknown_conversation()
+        where = (await self.job(caller, JobRef(name))).conversation
+        require_user(where.locator, user)
+        return where
 
     async def _by_keys_locator(self, caller: Caller, handle: Handle) -> Job | None:
         keys, job = self.importer.threads.private, await self.store.get(handle.target)
@@ -103,7 +115,11 @@ class Lookup:
             if not (ask or any(output.question for _, output in await self.texts.outputs(job))):
                 raise NotFound("That run asked no question")
             target = Handle.read(reply.handle).target  # a job's own handle stands for its latest question
-            return Asked(job, ask.run_id if ask else reply.run_id or (job.run_id if target == job.id else target), ask)
+            return Asked(
+                job,
+                ask.run_id if ask else reply.run_id or (job.run_id if target in (job.id, job.handle_run) else target),
+                ask,
+            )
         if ask_id and not asks:
             await self.importer.ask(context.caller, ask_id)
             asks = await self.texts.asks(ask_id)

@@ -31,7 +31,7 @@ class Verdict:
     outcome: Outcome | None = None
     data: Data | None = None
     error: BridgeError | None = None
-    remedy: Literal["resume", "repair"] | None = None
+    remedy: Literal["resume", "repair", "steer"] | None = None
     advice: str = ""
 
 
@@ -116,10 +116,12 @@ class TurnReader:
         if self.follower and earlier and earlier.run_id == run_id:
             return self.follower
         if not (self.follower and earlier and earlier.run_id in job.run.lost):
+            before = self.follower if job.run.step == "steer" else None
             gateway, accepted = self._accounts.client(job.conversation.user), self._settings.accepted_finish_reasons
             self.follower = Follower(
                 gateway, job.conversation.thread_id, run_id, self._recall, self._pass_on, accepted or ()
             )
+            await self.show(job, self.follower.take_over(before) if before else [])
         if job.run.lost:
             try:
                 await self.follower.continue_in(run_id)

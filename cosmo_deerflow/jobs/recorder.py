@@ -56,10 +56,10 @@ class Recorder:
         seen = await self.note_seen(job, reader, wanted=bool(cited))
         checked = await sources.checked(gateway, where.thread_id, cited, seen)
         question, stored_data = None if verdict.error else outcome.question, data.text if data else None
-        title, tools = outcome.title or await self.conversations.title(where), tuple(reader.tools.values())
+        title, tools = outcome.title or await self.texts.title(job), tuple(reader.tools.values())
         unanswered = tuple(dict.fromkeys((*reader.unanswered, *outcome.unanswered)))
         text = outcome.answer + unanswered_note(unanswered)
-        return Output(text, question, stored_data, title, checked, tuple(presented), tools, unanswered)
+        return Output(text, question, stored_data, title, checked, tuple(presented), tools, unanswered, job.run.told)
 
     async def note_seen(self, job: Job, reader: TurnReader, *, wanted: bool = False) -> set[str]:
         """Stores the URLs that only the stream has shown, and gives the marks of the whole conversation's."""
@@ -96,6 +96,6 @@ class Recorder:
             if file.size > room:
                 return file
             for start in range(0, len(piece.data), CHUNK_BYTES):
-                await self.texts.add_chunk(job.id, copy, offset + start, piece.data[start : start + CHUNK_BYTES])
+                await self.texts.add_chunk(job, copy, offset + start, piece.data[start : start + CHUNK_BYTES])
             offset += length
         return replace(file, copy=copy)

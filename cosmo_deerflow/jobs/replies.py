@@ -15,13 +15,12 @@ from cosmo_deerflow.errors import (
     Overloaded,
     quoted,
 )
-from cosmo_deerflow.jobs.events import iso_time
 from cosmo_deerflow.jobs.recorder import changed, gone
 from cosmo_deerflow.model.events import FileSoFar, Text
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.jobs import Job
-from cosmo_deerflow.model.requests import Caller, FileRequest, RequestContext
-from cosmo_deerflow.model.results import Answer, Data, FilePiece, JobInfo, TextPiece
+from cosmo_deerflow.model.requests import FileRequest, RequestContext
+from cosmo_deerflow.model.results import Answer, Data, FilePiece, TextPiece
 from cosmo_deerflow.model.stored import Output, PresentedFile
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads.accounts import Accounts
@@ -46,7 +45,16 @@ class Replies:
         data = None if output.data is None else Data.of(output.data)
         files = await self._inline(output, context)
         facts = output.title, job.usage, job.total_usage, files, tuple(name for name, _ in problems), output.sources
-        return Answer(job.ids, output.text, output.question, data, *facts, output.unanswered, job.error is not None)
+        return Answer(
+            job.ids,
+            output.text,
+            output.question,
+            data,
+            *facts,
+            output.unanswered,
+            job.error is not None,
+            job.run.stop_reason,
+        )
 
     async def _inline(self, output: Output, context: RequestContext) -> tuple[File, ...]:
         """The files, with the data of as many as fit a reply."""
@@ -120,17 +128,11 @@ class Replies:
         ways = [f"continue its conversation: /continue {name} PROMPT"] if job.run_id else []
         if job.key and job.may_retry(1 << 62):
             ways.insert(0, "send its key again" + ("" if job.may_retry(None) else " with a larger token_budget"))
+        if isinstance(error, BudgetExceeded) and job.run_id and not job.run.wrap_up:
+            error.then(f"For a report of what it has found, send /continue {name} Write up what you have")
+            error.then("With wrap_up (/wrap-up), a job writes one before its budget is spent")
         hints = [f"to go on, {', or '.join(ways)}"] * bool(ways) + ["to start afresh, use a new key"] * bool(job.key)
         error.then((hint := "; ".join(hints))[:1].upper() + hint[1:])
-
-    def row(self, job: Job, title: str | None, caller: Caller) -> JobInfo:
-        """A job in the list of `caller`, who may be an operator."""
-        sender = job.run.sender
-        who = sender if sender and not self.accounts.named(sender) else self.accounts.name(job.caller)
-        facts = job.id, job.state, iso_time(job.created), iso_time(job.updated), job.total_usage.total_tokens, who
-        if job.caller.label != caller.label:
-            return JobInfo(*facts)
-        return JobInfo(*facts, job.key.text if job.key else None, job.ids.handle, job.conversation.name, title)
 
 
 def _check_offset(offset: int, size: int) -> None:

@@ -1,8 +1,8 @@
 """A job's life on the host that owns it, whether it is new, from the queue, adopted or retried.
 
     start   Find the run that the row plans in DeerFlow, or store the intent and send its request.
-    read    Follow that run to its end. A stop, the deadline or the budget cancels it.
-    end     Store the answer, the question or the error; or plan a resumption or a repair, and start again.
+    read    Follow that run to its end. A stop, a steer, the deadline or the budget cancels it.
+    end     Store the answer, the question or the error; or plan a run that resumes, repairs or steers, and start it.
 
 Any step can be left at any moment: the row says enough for another host to go on from there.
 """
@@ -18,9 +18,11 @@ from msgspec.structs import replace
 from cosmo_deerflow.concurrency import InFlight, Shutdown, Ticket, timed_out
 from cosmo_deerflow.errors import (
     WAY_BROKE,
+    BadOutput,
     BridgeError,
     BudgetExceeded,
     GatewayError,
+    Incomplete,
     RunCancelled,
     RunFailed,
     ShuttingDown,
@@ -33,11 +35,12 @@ from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.launch import Launch, cancel_run
 from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.jobs.chores import Chores
-from cosmo_deerflow.jobs.leases import Lease
+from cosmo_deerflow.jobs.leases import Lease, Steered
 from cosmo_deerflow.jobs.quotas import Quotas, check_budget
 from cosmo_deerflow.jobs.reader import TurnReader, Verdict
 from cosmo_deerflow.jobs.recorder import Recorder
 from cosmo_deerflow.jobs.reports import Reports
+from cosmo_deerflow.jobs.wrap_up import Pace
 from cosmo_deerflow.model.events import Event, ToolCall, ToolResult, UsageUpdate, ignore
 from cosmo_deerflow.model.jobs import (
     STOPPED,
@@ -50,7 +53,9 @@ from cosmo_deerflow.model.jobs import (
     Run,
     Send,
     Start,
+    Steer,
 )
+from cosmo_deerflow.model.steering import Steering, StopReason
 from cosmo_deerflow.model.stored import Output, Prompt
 from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.jobs import Texts
@@ -63,6 +68,8 @@ from cosmo_deerflow.usage import Usage
 
 # Time to read a run that ended before its deadline, though no host did.
 LATE_READING_S = 120
+CLOCK_CHECK_S = 0.2  # for a job that wraps up
+_OUTCOMES = {"resume": "resumed", "repair": "repaired", "steer": "steered"}
 
 
 @dataclass
@@ -117,6 +124,7 @@ class Runner:
         Raises LeaseLost, or the error for which the lease is to undo the job or leave it to another host.
         """
         self._prompt, self.reader.watch = prompt, self._watch
+        self._pace = Pace(self.lease.now(), self.job.total_usage.total_tokens)
         self.lease.may_have_run = listed is None and self.job.sent is not None
         try:
             # A shutdown lets a start finish, so that its caller learns the handle.
@@ -186,7 +194,7 @@ class Runner:
         await self._check_limits()
         body, run = await start_request(self._gateway, job, await self._latest_prompt(), listed)
         if lease.may_have_run or not job.sent:  # a job on a new thread was stored as sent
-            await lease.update(Send(run), Texts(self._prompt))
+            await lease.update(Send(_as_yet_untold(run, job.run)), Texts(self._prompt))
         look_s = self.settings.deerflow_timeout_s if job.key else 0
         attempt = Launch(self._gateway, job.conversation.thread_id, run.tag, partial(runs.has_tag, run.tag), look_s)
         attempt.may_exist = lease.may_have_run
@@ -202,9 +210,11 @@ class Runner:
         except BridgeError as error:
             lease.may_have_run = attempt.may_exist
             if attempt.run_id:  # DeerFlow made the run, and failed to start it
-                await lease.update(Start(attempt.run_id, run))
+                await lease.update(Start(attempt.run_id, _as_yet_untold(run, job.run)))
                 raise RunFailed(error.cause, recoverable=error.recoverable) from error
             raise
+        if attempt.found:  # an earlier request may have made it, which knew of fewer steers
+            run = _as_yet_untold(run, ListedRun.of(attempt.found).run)
         return Start(str(attempt.run_id), run)
 
     async def _latest_prompt(self) -> Prompt:
@@ -215,8 +225,10 @@ class Runner:
         schema = (await self._latest_prompt()).schema if job.run.typed else None
         stream, self._stream, self._open_calls = self._stream, None, set()
         if not found or found.active:
+            self._pace.model_was_called(lease.now())
+            clock = asyncio.create_task(self._watch_clock()) if job.run.wrap_up else None
             try:
-                async with lease.until(job.run.deadline):
+                async with lease.until(job.run.deadline, steerable=True):
                     if found:
                         await lease.note(self.reader.progress(job, found))
                         await self._check_tokens()
@@ -227,6 +239,8 @@ class Runner:
                 if was_cut or isinstance(error, BudgetExceeded | TooLarge):
                     return Verdict(error=error.then("The run was cancelled" if isinstance(error, TimedOut) else ""))
             finally:
+                if clock:
+                    clock.cancel()
                 if stream:
                     await stream.aclose()
         async with lease.until(lease.now() + LATE_READING_S, stoppable=False):  # an answer that is paid for is given
@@ -234,19 +248,47 @@ class Runner:
 
     async def _watch(self, events: Sequence[Event]) -> None:
         """Counts tokens as they are spent. Past a limit the job ends once it goes on to spend more."""
-        calls = {event.id for event in events if isinstance(event, ToolCall)}
-        self._open_calls = (self._open_calls | calls) - {event.id for event in events if isinstance(event, ToolResult)}
-        if calls or any(isinstance(event, UsageUpdate) for event in events):
+        calls = [event.id for event in events if isinstance(event, ToolCall)]
+        results = [event.id for event in events if isinstance(event, ToolResult)]
+        self._open_calls = self._open_calls.union(calls).difference(results)
+        if calls or results or any(isinstance(event, UsageUpdate) for event in events):
             goes_on, progress = bool(calls or self._open_calls), self.reader.progress(self.job, self._found)
             # A call that answers needs no write of its own, since the job's end follows it.
-            if goes_on or self.quotas.counts_tokens(self.job.caller):
-                await self.lease.note(progress)
+            if goes_on or results or self.quotas.counts_tokens(self.job.caller):
+                uses = self.reader.tools
+                await self.lease.note(progress, [uses[one] for one in dict.fromkeys(calls + results) if one in uses])
             try:
                 await self._check_tokens()
             except BudgetExceeded:
                 if goes_on or self._overspent_at not in (None, progress.usage):
                     raise
                 self._overspent_at = progress.usage
+            if self.job.run.wrap_up:
+                await self._keep_pace(progress.total_usage.total_tokens, bool(calls), goes_on or bool(results))
+
+    async def _keep_pace(self, used: int, has_called: bool, goes_on: bool) -> None:
+        pace, budget, follower = self._pace, self.job.run.budget, self.reader.follower
+        if has_called:
+            pace.model_answered(self.lease.now(), used)
+        if not self._open_calls:
+            pace.model_was_called(self.lease.now())
+        if goes_on and budget and follower and pace.is_short_of_tokens(follower.lead_calls, used, budget):
+            await self._wrap_up("budget")
+
+    async def _watch_clock(self) -> None:
+        """A message that is being written may be the report itself, so it is not interrupted."""
+        while not self.job.stop_reason:
+            await asyncio.sleep(CLOCK_CHECK_S)
+            left_s, follower = self.job.run.deadline - self.lease.now(), self.reader.follower
+            if self._pace.is_short_of_time(left_s, self.settings.run_timeout_s) and not (
+                follower and follower.is_writing
+            ):
+                await self._wrap_up("deadline")
+
+    async def _wrap_up(self, reason: StopReason) -> None:
+        if not self.job.stop_reason:
+            with suppress(Refused, StoreFailed):  # it is being stopped, or has another owner
+                await self.lease.update(Steer(Steering(finish=reason)))
 
     async def _check_tokens(self) -> None:
         check_budget(self.job, self.reader.progress(self.job, self._found).total_usage)
@@ -260,18 +302,24 @@ class Runner:
 
     async def _end(self, verdict: Verdict) -> None:
         job, lease = self.job, self.lease
+        asks = bool(verdict.outcome and verdict.outcome.question)
+        is_cut = isinstance(verdict.error, RunCancelled | Incomplete | BadOutput) or verdict.remedy
+        if not job.stop and (job.untold if is_cut else not verdict.error and job.must_go_on(asks)):
+            verdict = Verdict(verdict.outcome, error=Steered(), remedy="steer")
         if verdict.remedy or (isinstance(verdict.error, RunCancelled) and self._found):
             try:  # an earlier owner may have cancelled it for one of these
                 await self._check_limits()
             except (BudgetExceeded, TimedOut) as error:
                 verdict = Verdict(verdict.outcome, error=error)
         if verdict.remedy and verdict.error and not job.stop:
+            if verdict.remedy == "steer" and not verdict.outcome:  # its stream was left before its last results
+                await self.reader.salvage(job)
             await self.recorder.note_seen(job, self.reader)
-            self._prompt = Prompt(verdict.advice, (await self._latest_prompt()).schema)
+            self._prompt = Prompt(verdict.advice, (await self._latest_prompt()).schema, is_ours=True)
             change = Continue(self.reader.progress(job, self._found), verdict.remedy, Failure.of(verdict.error))
             moved = await lease.update(change, Texts(self._prompt))
             self._reading = self._found = None
-            return self._report(job, moved, "resumed" if verdict.remedy == "resume" else "repaired")
+            return self._report(job, moved, _OUTCOMES[verdict.remedy])
         is_late = self._found is not None and not self._found.active
         output = await self.recorder.record(job, self.reader, verdict, self._found if is_late else None)
         await self._close(verdict.error, output)
@@ -309,9 +357,20 @@ class Runner:
         self.reports.run(self.trace_id, job, max(duration_s, 0), tokens, outcome)
 
 
+def _as_yet_untold(run: Run, before: Run) -> Run:
+    """A steer counts as told only once the run that carries it exists."""
+    return replace(run, told=before.told, stop_reason=before.stop_reason)
+
+
 def _taken_over(found: Run, planned: Run) -> Run:
     """DeerFlow's record of a run, under the terms that the row has. A store that is an old copy has older ones."""
     terms = found if found.number > planned.number and found.tag.startswith(found.job) else planned
     run = replace(found, sender=planned.sender, anonymous=planned.anonymous, key=planned.key, typed=terms.typed)
-    run = replace(run, budget=terms.budget, retries=terms.retries, deadline=max(found.deadline, planned.deadline))
+    run = replace(
+        run,
+        budget=terms.budget,
+        wrap_up=terms.wrap_up,
+        retries=terms.retries,
+        deadline=max(found.deadline, planned.deadline),
+    )
     return replace(run, files=tuple(dict.fromkeys(found.files + (planned.files if terms is planned else ()))))

@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import assert_never
 
 from cosmo_deerflow import schemas
 from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks, NamedLocks, Shutdown, shut_down
-from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, Overloaded, Unreachable
+from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, NotRunning, Overloaded, Unreachable
 from cosmo_deerflow.gateway.launch import busy
 from cosmo_deerflow.jobs import lookup, scheduler
 from cosmo_deerflow.jobs.changes import Changes
 from cosmo_deerflow.jobs.chores import Chores
+from cosmo_deerflow.jobs.erasing import WHAT_STAYS, Eraser
 from cosmo_deerflow.jobs.events import Publisher
 from cosmo_deerflow.jobs.follower import Follower, replayed, started
 from cosmo_deerflow.jobs.importer import Importer
@@ -29,27 +30,34 @@ from cosmo_deerflow.jobs.scheduler import Scheduler, every
 from cosmo_deerflow.jobs.session import SessionLock
 from cosmo_deerflow.jobs.submission import MAX_TRIES, Submission
 from cosmo_deerflow.jobs.turns import KeyTaken, Planner
-from cosmo_deerflow.model import ids, questions
+from cosmo_deerflow.jobs.views import Views
+from cosmo_deerflow.model import ids, questions, steering
 from cosmo_deerflow.model.events import Queued
-from cosmo_deerflow.model.jobs import MOVED_ON, Job, Refused, Stop, Stray
+from cosmo_deerflow.model.jobs import MOVED_ON, Job, Refused, Steer, Stop, Stray
 from cosmo_deerflow.model.requests import (
     Caller,
+    DeleteRequest,
     FileRequest,
+    JobRef,
     ListRequest,
     PlainRequest,
     Request,
     RequestContext,
     ResultRequest,
     RunRequest,
+    StatusRequest,
+    SteerRequest,
     StopRequest,
+    TranscriptRequest,
 )
-from cosmo_deerflow.model.results import Answer, Detached, JobPage, Notice, Result, Stopped
+from cosmo_deerflow.model.results import Answer, Detached, Notice, Result, Stopped, Transcript
+from cosmo_deerflow.model.steering import Steering
 from cosmo_deerflow.store.backlog import Backlog
 from cosmo_deerflow.store.conversations import ConversationStore
 from cosmo_deerflow.store.jobs import DAY_S, JobStore
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads import approvals, catalog, files, memory
-from cosmo_deerflow.threads.conversations import Session, Threads, locate
+from cosmo_deerflow.threads.conversations import Session, Threads
 
 RETENTION_EVERY_S = 600
 
@@ -84,12 +92,14 @@ class JobService:
         self._changes = Changes(store)
         self._leases = Leases(store, self._changes, settings.run_timeout_s)
         self._quotas = quotas = Quotas(store, runtime.limiter, accounts.named, settings.max_queue)
-        self._chores = Chores(accounts, store, backlog, conversations)
+        self._chores = Chores(accounts, store, backlog)
         recorder = Recorder(accounts, self._texts, conversations)
         self.importer = Importer(settings, threads, store, self._texts, conversations, recorder, self._chores, listed)
         self._lookup, self._replies = Lookup(store, self._texts, self.importer), Replies(accounts, self._texts)
         self._follower = Follower(accounts, store, self._changes, self.importer, settings.max_resumes > 0)
-        self._planner = Planner(settings, store, self._texts, threads, self.importer)
+        self._planner = Planner(settings, store, self._texts, threads, self.importer, self._lookup)
+        self._views = Views(accounts, store, self._texts, is_shared=bool(session))
+        self.eraser = Eraser(threads, store, conversations, self._follower, self._chores)
         work = quotas, self._chores, runtime.reports, runtime.in_flight
         self._new_runner = partial(Runner, settings, accounts, self._texts, recorder, *work)
         way = accounts, self._planner, quotas, runtime.in_flight, runtime.tasks, runtime.bucket, self._session
@@ -116,7 +126,7 @@ class JobService:
             self._housekeeping.spawn(every(scheduler.TICK_S, self._scheduler.tick, "look for jobs that have no host"))
             self._housekeeping.spawn(every(scheduler.TICK_S, self._chores.do_due, "do chores"))
             if max_age_s := (self._settings.delete_threads_after_days or 0) * DAY_S:
-                pause_s, delete = min(RETENTION_EVERY_S, max(max_age_s / 2, scheduler.TICK_S)), self._chores.delete_idle
+                pause_s, delete = min(RETENTION_EVERY_S, max(max_age_s / 2, scheduler.TICK_S)), self.eraser.delete_idle
                 self._housekeeping.spawn(every(pause_s, partial(delete, max_age_s), "delete idle threads"))
 
     async def identify_store(self) -> tuple[str, float]:
@@ -161,14 +171,21 @@ class JobService:
         async with self._errand(caller):
             match request:
                 case ResultRequest():
-                    job = await self._follower.standing(await self._lookup.job(caller, request.job))
-                    job = await self._lookup.caught_up(job)
+                    job = await self._lookup.caught_up(await self._standing(caller, request.job))
+                case StatusRequest():
+                    return await self._views.status(await self._standing(caller, request.job))
+                case SteerRequest():
+                    return await self._steer(request, caller)
+                case TranscriptRequest():
+                    return await self._transcript(request, context)
+                case DeleteRequest():
+                    return await self._delete(request, caller)
                 case StopRequest():
                     return await self._stop(request, caller)
                 case FileRequest():
                     return await self._file(request, context)
                 case ListRequest():
-                    return await self._list(request, caller)
+                    return await self._views.page(request, caller)
                 case PlainRequest():
                     return await self._plain(request, caller)
                 case _:
@@ -235,9 +252,8 @@ class JobService:
         files.check_objects(request, self.runtime.bucket)
         if request.key is not None and context.caller.anonymous and not ids.is_uuid(request.key):
             raise BadInput("The key of an unsigned request must be a random UUID, since whoever knows it has the job")
-        said = [request.prompt, *(message.text for message in request.history)]
-        if any("\0" in text for text in (*said, questions.as_text(request.reply.answer) if request.reply else "")):
-            raise BadInput("The prompt holds a NUL character, which DeerFlow cannot store: send binary data as a file")
+        answer = questions.as_text(request.reply.answer) if request.reply else ""
+        _check_text(request.prompt, answer, *(message.text for message in request.history))
         _check_user(request.user, context.caller)
         if request.output_schema is not None:
             await schemas.check_schema(request.output_schema)
@@ -330,15 +346,39 @@ class JobService:
             job = await self._follower.standing(job)
         return await self._replies.piece(job, run_id, request, context)
 
-    async def _list(self, request: ListRequest, caller: Caller) -> JobPage:
-        if caller.anonymous:
-            raise Forbidden(
-                "Unsigned callers cannot be told apart, so there is no list of yours: sign your requests, "
-                "or keep the handles or keys of your jobs"
-            )
-        named = self._accounts.named(caller.sender)
-        page = await self.store.page(None if named and named.operator else caller.label, request.offset, request.limit)
-        return JobPage(tuple(self._replies.row(job, title, caller) for job, title in page))
+    async def _standing(self, caller: Caller, ref: JobRef) -> Job:
+        return await self._follower.standing(await self._lookup.job(caller, ref))
+
+    async def _steer(self, request: SteerRequest, caller: Caller) -> Notice:
+        """It returns once the row has the words. The job's owner does the rest."""
+        job, text = await self._standing(caller, request.job), request.prompt
+        _check_text(text or "")
+        try:
+            job = await self.store.update(job, Steer(Steering(text) if text else Steering(finish="asked"))) or job
+        except Refused as refused:
+            raise _not_steered(refused.job) from None
+        said = "The job goes on with your words" if text else "The job is writing up what it has"
+        return Notice(f"{said}. Get its answer with /result {job.ids.handle}", asdict(job.ids))
+
+    async def _transcript(self, request: TranscriptRequest, context: RequestContext) -> Transcript:
+        if request.conversation is None:
+            job = await self._lookup.job(context.caller, request.job)
+        else:
+            where = await self._lookup.conversation(context.caller, request.conversation)
+            if self._session or not (latest := await self.store.latest(where.thread_id)):
+                raise ids.unknown_conversation()
+            job = latest
+        return await self._views.transcript(job, request, context.text_chars)
+
+    async def _delete(self, request: DeleteRequest, caller: Caller) -> Notice:
+        if self._session:
+            raise Forbidden("A named session's conversation is all its callers', so none may delete it: use /new")
+        where = (await self._lookup.job(caller, request.job)).conversation
+        await self.eraser.delete(where)
+        memory = "A long-term memory that it shares with other conversations is not touched: /forget erases yours."
+        memory = "Its own long-term memory is erased too." if self.eraser.has_own_memory(where) else memory
+        text = f"The conversation is erased: its jobs, its thread and its files. {memory} {WHAT_STAYS}"
+        return Notice(text, {"deleted": True, "conversation": where.name})
 
     async def _plain(self, request: PlainRequest, caller: Caller) -> Notice:
         accounts = self._accounts
@@ -356,8 +396,7 @@ class JobService:
         if request.conversation is None and request.user is not None:
             own = [accounts.named_user(self.store.scope, ids.tag_of_user(request.user))]
         if request.conversation is not None:
-            if not (where := await self.importer.conversation(caller, locate(request.conversation, request.user))):
-                raise ids.unknown_conversation()
+            where = await self._lookup.conversation(caller, request.conversation, request.user)
             own = [where.user] if where.user else []
         if not own:
             raise Forbidden(
@@ -387,3 +426,20 @@ class JobService:
 def _check_user(user: str | None, caller: Caller) -> None:
     if user is not None and not caller.is_workflow:
         raise BadInput("Only a TASK may name a `user`: a Synadia caller signs to have a memory of its own")
+
+
+def _check_text(*texts: str) -> None:
+    if any("\0" in text for text in texts):
+        raise BadInput("The prompt holds a NUL character, which DeerFlow cannot store: send binary data as a file")
+
+
+def _not_steered(job: Job | None) -> BridgeError:
+    if job is None:
+        return ids.unknown_handle()
+    if job.is_under_way and not job.stop:
+        return BadInput(f"A job takes {steering.MAX_STEERS} steers, of {steering.MAX_STEER_CHARS:,} characters in all")
+    handle = job.ids.handle
+    if job.state == "input_required":
+        return NotRunning("The job is asking a question", handle=handle).then(f"Answer it: /result {handle} asks again")
+    error = NotRunning("The job is being stopped" if job.stop else f"The job has ended ({job.state})", handle=handle)
+    return error.then(f"To say more, go on with its conversation: /continue {handle} PROMPT")

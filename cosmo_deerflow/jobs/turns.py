@@ -11,7 +11,7 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import BridgeError, BudgetExceeded, Busy
 from cosmo_deerflow.gateway.launch import AWAITS_APPROVAL, HOW_TO_APPROVE, LOOK_EVERY_S, busy, thread_gone
 from cosmo_deerflow.jobs.importer import Importer
-from cosmo_deerflow.jobs.lookup import Asked, Fingerprints
+from cosmo_deerflow.jobs.lookup import Asked, Fingerprints, Lookup
 from cosmo_deerflow.model import ids, questions
 from cosmo_deerflow.model.jobs import MOVED_ON, Conversation, Job, Key, Run, new_job, tag_of
 from cosmo_deerflow.model.requests import Caller, RunRequest
@@ -21,7 +21,7 @@ from cosmo_deerflow.store.jobs import JobStore
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads import records
 from cosmo_deerflow.threads.catalog import run_options
-from cosmo_deerflow.threads.conversations import Session, Thread, Threads, check_name, locate
+from cosmo_deerflow.threads.conversations import Session, Thread, Threads, checked_name, locate
 from cosmo_deerflow.threads.records import KeyRecord
 from cosmo_deerflow.threads.runs import ListedRun, furthest
 
@@ -50,6 +50,7 @@ class Planner:
     texts: TextStore
     threads: Threads
     importer: Importer
+    lookup: Lookup
 
     async def plan(self, request: RunRequest, caller: Caller, asked: Asked | None, prints: Fingerprints) -> Turn:
         """`prints` are a keyed request's fingerprints. Raises Busy while the conversation has a job under way."""
@@ -84,6 +85,7 @@ class Planner:
             cause = f"The job has used its token_budget of {budget}: answer with a larger one"
             raise BudgetExceeded(cause, usage=job.total_usage)
         run = replace(run, choice=choice, budget=budget, typed=prompt.schema is not None, detached=request.detach)
+        run = replace(run, wrap_up=request.wrap_up or bool(asker and asker.run.wrap_up))
         return Turn(replace(job, run=run), previous, prompt, listed, stale_record)
 
     async def _prompt(self, request: RunRequest, asker: Job | None) -> Prompt:
@@ -112,11 +114,17 @@ class Planner:
             run = replace(job.next_run("resume"), resumes=0)
         budget = run.budget and max(run.budget, request.token_budget or 0)
         run = replace(run, budget=budget, retries=run.retries + 1, detached=request.detach)
+        run = replace(run, wrap_up=request.wrap_up or run.wrap_up)
         return Turn(replace(job, run=run), job, None, listed)
 
     async def _open(self, request: RunRequest, caller: Caller) -> tuple[Conversation | None, bool]:
         """The request's conversation, and whether it is new. None if that is to be its key's thread."""
         name, threads = request.conversation, self.threads
+        if name and ids.is_handle(name):
+            where = await self.lookup.conversation(caller, name, request.user)
+            if not isinstance(threads, Session):
+                return where, False
+            name = None
         if isinstance(threads, Session):
             if name not in (None, threads.name):
                 raise ids.unknown_conversation()
@@ -128,7 +136,7 @@ class Planner:
             if not (name := threads.apart_from_key(caller, str(request.key), request.user)):
                 return None, False
         else:
-            check_name(caller, name)
+            name = checked_name(caller, name)
             locator, is_issued = locate(name, request.user), ids.looks_issued(name)
             if known := await self.importer.conversation(caller, locator, search=is_issued):
                 return known, False

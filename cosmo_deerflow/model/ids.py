@@ -22,6 +22,7 @@ _ISSUED_KEY = re.compile(rf"c1_[0-9a-f]{{32}}([0-9a-f]{{{TAG_CHARS}}})?")
 _HANDLE = re.compile(rf"h1_([0-9a-f]{{{LOCATOR_CHARS}}}(?:[0-9a-f]{{{TAG_CHARS}}})?)_([A-Za-z0-9_-]{{1,64}})")
 _JOB_ID = re.compile(r"j1_[0-9a-f]{24}")
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SAMPLES = ("550e8400", "123e4567", "f47ac10b", "3fa85f64", "9b1deb4d", "1b9d6bcd", "7c9e6679", "a1b2c3d4", "12345678")
 
 
 def digest(*parts: str, chars: int = 32) -> str:
@@ -51,6 +52,12 @@ def is_handle(text: str) -> bool:
 
 def is_uuid(text: str) -> bool:
     return _UUID.fullmatch(text) is not None
+
+
+def looks_random(uuid: str) -> bool:
+    """Whether it is of version 4, and none of those that manuals print and models repeat, or a pattern."""
+    digits = uuid.lower().replace("-", "")
+    return digits[12] == "4" and not digits.startswith(_SAMPLES) and len(set(digits)) > 7
 
 
 def normal_key(key: str) -> str:

@@ -14,10 +14,11 @@ from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, error_for
 from cosmo_deerflow.model.ids import Handle
 from cosmo_deerflow.model.requests import Caller, RunOptions
 from cosmo_deerflow.model.results import JobIds, JobState
+from cosmo_deerflow.model.steering import MAX_STEER_CHARS, MAX_STEERS, Steering, StopReason
 from cosmo_deerflow.usage import Usage
 
 MAX_RETRIES = 5
-Step = Literal["prompt", "answer", "repair", "resume"]
+Step = Literal["prompt", "answer", "repair", "resume", "steer"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     budget: int | None = None
     key: str | None = None  # the locator of the key's thread
     typed: bool = False  # it has an output_schema
+    wrap_up: bool = False
     # Where the thread stood before the run, which tells the run's messages and files from earlier ones.
     after_run: str | None = None
     after_checkpoint: str | None = None
@@ -91,6 +93,8 @@ class Run(Struct, frozen=True, omit_defaults=True):
     resumes: int = 0
     repairs: int = 0
     retries: int = 0
+    told: int = 0  # how many of the job's `steers` the model has been sent, with this run's once that exists
+    stop_reason: StopReason | None = None  # why the model has been told to write up
     spent: Usage = Usage()
     lead_spent: Usage = Usage()
     v: Literal[1] = 1
@@ -110,12 +114,14 @@ class Job(Struct, frozen=True):
     key: Key | None = None
     one_handle: bool = False  # its handle names the job, and not each run
     locator: str | None = None  # for that handle in a named session, whose own anyone can guess: that of its key
+    handle_run: str | None = None  # the run that its handle names although a steer has ended it
     run_id: str | None = None
     owner: str | None = None  # names one lease, so a host that takes the job again is another owner
     sent: float | None = None  # the latest time at which the request that starts `run` may have been sent
     tentative: bool = False
     before: "Job | None" = None  # what a tentative job goes back to. A new one has none
     stop: Literal["if_running", "in_any_case"] | None = None  # the second was asked for before the run existed
+    steers: tuple[Steering, ...] = ()
     followed: bool = False  # someone other than its caller waits for it
     ended_run: str | None = None  # a run whose end a follower has seen, in case its owner's stream has stalled
     usage: Usage = Usage()  # the lead agent's
@@ -136,6 +142,23 @@ class Job(Struct, frozen=True):
         return self.state in ("queued", "running")
 
     @property
+    def untold(self) -> tuple[Steering, ...]:
+        return self.steers[self.run.told :]
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the model has been told to write up, or is about to be."""
+        return self.run.stop_reason or next((one.finish for one in self.untold if one.finish), None)
+
+    def must_go_on(self, asks: bool) -> bool:
+        """Whether a run that ended well needs another. An order to finish that comes after the answer needs none."""
+        return any(asks or one.text for one in self.untold)
+
+    def has_room_for(self, steering: Steering) -> bool:
+        chars = sum(len(one.text) for one in (*self.steers, steering))
+        return not steering.text or (len(self.steers) < MAX_STEERS and chars <= MAX_STEER_CHARS)
+
+    @property
     def announced_state(self) -> JobState | None:
         """The state that its latest event told of."""
         return self.state if not self.tentative else self.before.state if self.before else None
@@ -143,7 +166,9 @@ class Job(Struct, frozen=True):
     @property
     def ids(self) -> JobIds:
         where = self.conversation
-        handle = Handle(self.locator or where.locator, self.run_id if self.run_id and not self.one_handle else self.id)
+        handle = Handle(
+            self.locator or where.locator, (None if self.one_handle else self.handle_run or self.run_id) or self.id
+        )
         return JobIds(str(handle), where.name, where.thread_id, self.run_id, self.id)
 
     def next_run(self, step: Step) -> Run:
@@ -155,7 +180,9 @@ class Job(Struct, frozen=True):
             return replace(run, resumes=run.resumes + 1, lost=(*run.lost, str(self.run_id)))
         if step == "repair":
             return replace(run, repairs=run.repairs + 1, lost=())
-        return replace(run, lost=(), files=())
+        if step == "steer":
+            return replace(run, lost=())
+        return replace(run, lost=(), files=(), stop_reason=None)
 
     def runs(self, run_id: str | None) -> bool:
         return self.state == "running" and self.run_id == run_id
@@ -246,10 +273,10 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Continue:
-    """The run has ended, and another must resume or repair it. If none can, the job fails with `otherwise`."""
+    """The run has ended, and another must resume, repair or steer it. If none can, the job fails with `otherwise`."""
 
     progress: Progress
-    step: Literal["resume", "repair"]
+    step: Literal["resume", "repair", "steer"]
     otherwise: Failure
 
 
@@ -273,6 +300,13 @@ class Stop:
 
     error: Failure = STOPPED
     only: JobState | None = None  # the one state in which the job is to be stopped
+
+
+@dataclass(frozen=True, slots=True)
+class Steer:
+    """Anyone adds to a job that is under way. To the owner of a running one, this is a request to interrupt it."""
+
+    steering: Steering
 
 
 @dataclass(frozen=True, slots=True)
@@ -307,7 +341,7 @@ class Stray:
 
 Change = (
     Reopen | Enqueue | Begin | Adopt | Release | Send | Start | Progress | Continue | End | Undo
-    | Stop | Follow | Succeed | Supersede | Stray
+    | Stop | Steer | Follow | Succeed | Supersede | Stray
 )  # fmt: skip
 _OWNERS_ALONE = Enqueue | Release | Send | Start | Progress | Continue | End | Undo
 _AT_REST: tuple[JobState, ...] = ("input_required", "completed", "failed", "cancelled", "expired")
@@ -325,6 +359,7 @@ MOVES: dict[type[Change], dict[JobState, tuple[JobState | None, ...]]] = {
     End: {"running": _AT_REST},
     Undo: {"queued": (None, "input_required", "failed"), "running": (None, "queued", "input_required", "failed")},
     Stop: {"queued": ("cancelled", "expired"), "running": ("running",), "input_required": ("cancelled", "expired")},
+    Steer: {"queued": ("queued",), "running": ("running",)},
     Follow: {"running": ("running",)},
     Succeed: {state: (state,) for state in _AT_REST},
     Supersede: {"input_required": ("completed", "expired")},
@@ -371,6 +406,10 @@ def _fits(job: Job, change: Change, by: str | None) -> bool:
             return job.stop is None and job.run_id is None
         case Continue():
             return job.stop is None and job.run_id is not None
+        case End(_, None, asks):
+            return job.stop is not None or not job.must_go_on(asks)
+        case Steer(steering):
+            return job.stop is None and job.has_room_for(steering)
         case Stop(_, only):
             return only in (None, job.state)
         case Undo():
@@ -382,7 +421,7 @@ def _moved(job: Job, change: Change, by: str | None, now: float) -> Job | None:
     match change:
         case Reopen(_, run, state):
             reopened = replace(job, state=state, run=run, run_id=None, owner=by, followed=False, updated=now)
-            return replace(reopened, tentative=True, before=job)
+            return replace(reopened, tentative=True, before=job, handle_run=job.handle_run if job.error else None)
         case Enqueue():
             return replace(job, owner=None, one_handle=True, tentative=False, before=None, updated=now)
         case Begin(deadline):
@@ -400,16 +439,22 @@ def _moved(job: Job, change: Change, by: str | None, now: float) -> Job | None:
             return _with_progress(job, change, now)
         case Continue(progress, step, otherwise):
             job = _with_progress(job, progress, now)
-            return replace(job, run=job.next_run(step), run_id=None, error=otherwise)
+            handle_run = job.handle_run or (job.run_id if step == "steer" else None)
+            return replace(job, run=job.next_run(step), run_id=None, error=otherwise, handle_run=handle_run)
         case End(progress, error, asks):
             is_stopped = job.stop == "in_any_case" or (job.stop and (error or asks))
             return _ended(_with_progress(job, progress, now), STOPPED if is_stopped else error, asks)
         case Undo():
-            return job.before and replace(job.before, total_usage=job.total_usage, strays=job.strays)
+            return job.before and replace(job.before, total_usage=job.total_usage, strays=job.strays, steers=job.steers)
         case Stop() if job.state == "running":
             return replace(job, stop=job.stop or ("if_running" if job.run_id else "in_any_case"))
         case Stop(error):
             return _ended(replace(job, updated=now), error)
+        case Steer(steering):
+            if job.untold[-1:] == (steering,) or (steering.finish and job.stop_reason):  # it was sent twice
+                return job
+            lost = (Steering(),) * (job.run.told - len(job.steers))  # with an earlier store
+            return replace(job, steers=(*job.steers, *lost, steering))
         case Follow(ended):
             return replace(job, followed=True, ended_run=ended or job.ended_run)
         case Succeed(_, successor):

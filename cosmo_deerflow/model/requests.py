@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 from cosmo_deerflow.model.events import Emit, ignore
 from cosmo_deerflow.model.files import Attachment, StoredObject
+from cosmo_deerflow.model.results import JobState
 
 Mode = Literal["flash", "thinking", "pro", "ultra"]
 Schema = dict[str, JsonValue]
@@ -64,6 +65,7 @@ class RunRequest:
     token_budget: int | None = None
     output_schema: Schema | None = None
     user: str | None = None  # whose memory it has, within its namespace
+    wrap_up: bool = False
     detach: bool = False
     stream: bool | None = None
     is_chat: bool = False  # a ChatReceptor's turn
@@ -77,7 +79,7 @@ class RunRequest:
 
 @dataclass(frozen=True, slots=True)
 class JobRef:
-    """A job as a caller names it: by a `handle` (or, to stop it, its id), or by its `key`."""
+    """A job as a caller names it: by a `handle` (or its id), or by its `key`."""
 
     handle: str | None = None
     key: str | None = None
@@ -109,11 +111,46 @@ class FileRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class StatusRequest:
+    """A request for all that is known of a job now. It never waits."""
+
+    job: JobRef
+
+
+@dataclass(frozen=True, slots=True)
+class SteerRequest:
+    """Words for a job that is under way or, with None, the order to write up what it has."""
+
+    job: JobRef
+    prompt: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteRequest:
+    """A request to erase a job's whole conversation."""
+
+    job: JobRef
+
+
+@dataclass(frozen=True, slots=True)
+class TranscriptRequest:
+    """A request for a piece of a conversation's Markdown: the job's, or the one named. `limit` counts its jobs."""
+
+    job: JobRef
+    offset: int = 0
+    limit: int | None = None
+    conversation: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class ListRequest:
-    """A request for a page of the caller's jobs."""
+    """A request for a page of the caller's jobs: those in `state`, active `since` then, that hold the text `search`."""
 
     offset: int = 0
     limit: int = DEFAULT_PAGE
+    state: JobState | None = None
+    since: str | None = None
+    search: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +162,10 @@ class PlainRequest:
     user: str | None = None
 
 
-Request = RunRequest | ResultRequest | StopRequest | FileRequest | ListRequest | PlainRequest
+JobRequest = (
+    ResultRequest | StopRequest | FileRequest | StatusRequest | SteerRequest | DeleteRequest | TranscriptRequest
+)
+Request = RunRequest | JobRequest | ListRequest | PlainRequest
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from cosmo_deerflow.model import json_text
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.questions import Question
+from cosmo_deerflow.model.steering import StopReason
 from cosmo_deerflow.usage import Usage
 
 JobState = Literal["queued", "running", "input_required", "completed", "failed", "cancelled", "expired"]
@@ -91,6 +92,7 @@ class Answer:
     sources: tuple[Source, ...] = ()
     unanswered: tuple[str, ...] = ()  # as in Outcome
     is_partial: bool = False  # it is only what a job that failed had written
+    stop_reason: StopReason | None = None
     omitted_sources: int = 0  # that its way had no room for
 
 
@@ -146,6 +148,58 @@ class JobInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class ErrorInfo:
+    """Why a job has no answer."""
+
+    code: str
+    message: str
+    recoverable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FileInfo:
+    """A presented file. It has a size once its job has asked or ended. In a transcript, `handle` leads to it."""
+
+    filename: str
+    size: int | None
+    handle: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CallInfo:
+    """A call that the lead agent made, with long arguments cut. `is_error` is None while it has no result."""
+
+    id: str
+    name: str
+    input: dict[str, JsonValue]
+    is_error: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus(JobInfo):
+    """A job's row, with what it has done so far. `omitted_calls` earlier ones did not fit the way here."""
+
+    usage: Usage = Usage()
+    error: ErrorInfo | None = None
+    question: Question | None = None
+    stop_reason: StopReason | None = None
+    files: tuple[FileInfo, ...] = ()
+    tool_calls: tuple[CallInfo, ...] = ()
+    omitted_calls: int = 0
+    run_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """A piece of a conversation's Markdown, counted in characters. The first piece has the files of its turns."""
+
+    text: str
+    offset: int
+    size: int
+    files: tuple[FileInfo, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class JobPage:
     """Jobs, the most recently active first."""
 
@@ -165,10 +219,10 @@ class JobEvent:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """The reply to a PlainRequest: text for a person, and the same facts for a program."""
+    """A reply that is no more than it says: text for a person, and the same facts for a program."""
 
     text: str
     facts: dict[str, JsonValue]
 
 
-Result = Answer | Detached | Stopped | TextPiece | FilePiece | JobPage | Notice
+Result = Answer | Detached | Stopped | TextPiece | FilePiece | JobPage | JobStatus | Transcript | Notice

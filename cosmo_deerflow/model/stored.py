@@ -17,6 +17,7 @@ class Prompt:
     schema: str | None = None  # the job's output_schema, as JSON
     history: tuple[ChatMessage, ...] = ()
     uploads: tuple[Upload, ...] = ()
+    is_ours: bool = False  # we wrote it, as for a repair, and not the caller
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Output:
     files: tuple[PresentedFile, ...] = ()
     tools: tuple[ToolUse, ...] = ()
     unanswered: tuple[str, ...] = ()  # questions at which DeerFlow did not stop
+    told: int = 0  # how many of the job's steers came before it
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,10 @@ MAX_SCHEMA_DEPTH = 64  # of objects and arrays
 CHECK_S, CHECK_S_PER_MB = 3.0, 10.0  # of CPU time
 Task = Literal["check", "fit", "read", "read_last"]
 
+_INSTRUCTION = (
+    "Give your final answer as one JSON value that fits the JSON Schema below, in the message itself and with "
+    "no other text. Write the value, not the schema. Put any citations inside its strings.\n"
+)
 _WORKER = f"{__name__}.worker"
 _workers = ThreadPoolExecutor(8, "schema")
 _WORKERS_OF_A_SCHEMA = 2  # so that many jobs with one slow schema leave room for others
@@ -93,11 +97,11 @@ def canonical(schema: JsonValue) -> JsonValue:
 
 def instruction(schema: Schema) -> str:
     """What a prompt gains, so that its answer fits `schema`."""
-    return _escaped(
-        "Give your final answer as one JSON value that fits the JSON Schema below, in the message itself and with "
-        "no other text. Write the value, not the schema. Put any citations inside its strings.\n"
-        + json.dumps(unwrapped(schema), ensure_ascii=False)
-    )
+    return _escaped(_INSTRUCTION + json.dumps(unwrapped(schema), ensure_ascii=False))
+
+
+def without_instruction(prompt: str) -> str:
+    return prompt.rsplit(f"\n\n{_INSTRUCTION}", 1)[0]
 
 
 def correction(problem: str, which: str = "Your last answer") -> str:

@@ -32,9 +32,12 @@ class ConversationStore(Rows):
 
         await self.database.write(add())
 
-    async def title(self, conversation: Conversation) -> str | None:
-        rows = await self.look_up(f"SELECT title FROM cosmo_conversations WHERE {_ONE}", conversation.thread_id)
-        return decode(str, rows[0][0]) if rows and rows[0][0] else None
+    async def of_caller(self, caller: str) -> list[Conversation]:
+        theirs = f"SELECT thread_id FROM cosmo_jobs WHERE {SERVED} AND caller = $4"
+        rows = await self.select(
+            f"SELECT body FROM cosmo_conversations WHERE {SERVED} AND thread_id IN ({theirs})", caller
+        )
+        return [decode(Conversation, body) for (body,) in rows]
 
     async def seen(self, conversation: Conversation, fresh: Collection[str]) -> set[str]:
         """Notes the `fresh` hashes of URLs, and gives all that the conversation has."""
@@ -55,25 +58,28 @@ class ConversationStore(Rows):
         keep = f"UPDATE cosmo_conversations SET used = $5, erasing = NULL WHERE {_ONE} AND used < $5"
         await self.change(keep, conversation.thread_id, used)
 
-    async def mark(self, conversation: Conversation, used: float) -> list[Key] | None:
-        """Closes it to new jobs and gives its keys, unless a job has begun since `used` or another host is at it."""
-        mark = f"""UPDATE cosmo_conversations SET erasing = {{now}} + $6
-            WHERE {_ONE} AND used = $5 AND coalesce(erasing, 0) < {{now}} RETURNING 1"""
-        if not await self.change(mark, conversation.thread_id, used, ERASING_S):
+    async def mark(self, conversation: Conversation, used: float | None = None) -> list[Key] | None:
+        """Closes it to new jobs and gives its keys. None if it is gone or, with `used`, if a job has begun since then
+        or another host is at it."""
+        mark = f"UPDATE cosmo_conversations SET erasing = {{now}} + $5 WHERE {_ONE}"
+        unused, more = ("", []) if used is None else ("AND used = $6 AND coalesce(erasing, 0) < {now}", [used])
+        if not await self.change(f"{mark} {unused} RETURNING 1", conversation.thread_id, ERASING_S, *more):
             return None
         keyed = f"SELECT body FROM cosmo_jobs WHERE {_ONE} AND key_id IS NOT NULL"
         return [key for (body,) in await self.select(keyed, conversation.thread_id) if (key := decode(Job, body).key)]
 
-    async def erase(self, conversation: Conversation) -> None:
-        """Erases a marked one. Its keys stay taken, and its callers' tokens stay counted."""
+    async def erase(self, conversation: Conversation, *, frees_keys: bool) -> None:
+        """Erases a marked one. Its callers' tokens stay counted."""
 
         def erase() -> Work[None]:
-            where = *self.served, conversation.thread_id
+            where, its_jobs = (*self.served, conversation.thread_id), f"SELECT id FROM cosmo_jobs WHERE {_ONE}"
             if (yield f"DELETE FROM cosmo_conversations WHERE {_ONE} AND erasing IS NOT NULL RETURNING 1", *where):
-                keys = f"SELECT key_id, realm FROM cosmo_jobs WHERE {_ONE} AND key_id IS NOT NULL"
-                yield f"INSERT INTO cosmo_erased_keys {keys} ON CONFLICT DO NOTHING", *where
-                for table in "cosmo_runs", "cosmo_chunks", "cosmo_asks":
-                    yield f"DELETE FROM {table} WHERE job IN (SELECT id FROM cosmo_jobs WHERE {_ONE})", *where
+                if not frees_keys:
+                    keys = f"SELECT key_id, realm FROM cosmo_jobs WHERE {_ONE} AND key_id IS NOT NULL"
+                    yield f"INSERT INTO cosmo_erased_keys {keys} ON CONFLICT DO NOTHING", *where
+                for table in "cosmo_runs", "cosmo_calls", "cosmo_chunks", "cosmo_asks":
+                    yield f"DELETE FROM {table} WHERE job IN ({its_jobs})", *where
+                yield f"DELETE FROM cosmo_chores WHERE scope = $1 AND id IN ({its_jobs})", *where
                 yield f"DELETE FROM cosmo_jobs WHERE {_ONE}", *where
 
         await self.database.write(erase(), "durable")

@@ -1,8 +1,9 @@
 """What the store asks of a database.
 
 A piece of work is a generator that yields statements and is sent their rows. So it is written once for both
-databases, and cannot await anything else while it holds a lock. Statements have PostgreSQL's `$1`, and two macros:
-`{now}` is the database's clock in Unix time, and `{ids}` the members of the JSON array in `$1`.
+databases, and cannot await anything else while it holds a lock. Statements have PostgreSQL's `$1`, and three macros:
+`{now}` is the database's clock in Unix time, `{ids}` the members of the JSON array in `$1`, and `{find}` the function
+that gives the place of a text within another.
 """
 
 import time
@@ -67,10 +68,22 @@ class Database(ABC):
         await self.open()
         return await self._run(work, effort, writes=False)
 
+    async def scan(self, work: Work[T]) -> T:
+        """A read of many rows. These take turns, so that they hold up nothing else."""
+        await self.open()
+        async with self._locks["scan"]:
+            return await self._scanner()._run(work, "long", writes=False)
+
+    def _scanner(self) -> "Database":
+        return self
+
     async def write(self, work: Work[T], effort: Effort = "long") -> T:
         """One transaction."""
         await self.open()
         return await self._run(work, effort, writes=True)
+
+    async def purge(self) -> None:  # noqa: B027
+        """Leaves nothing of deleted rows in the database's files, where we can see to that."""
 
     def failure(self, cause: object, *, recoverable: bool = True) -> StoreFailed:
         return StoreFailed(f"The job store {self.name} cannot be used: {cause}", recoverable=recoverable)

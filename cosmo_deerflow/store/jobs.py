@@ -1,16 +1,16 @@
 """The one writer of jobs. Each change is a guarded write, with all that follows from it in the same transaction."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from cosmo_deerflow.errors import Overloaded
-from cosmo_deerflow.model import jobs
-from cosmo_deerflow.model.jobs import Adopt, Change, Job, Refused, Release, Succeed, Supersede
+from cosmo_deerflow.model import ids, jobs
+from cosmo_deerflow.model.jobs import Adopt, Change, Conversation, Job, Refused, Release, Succeed, Supersede
 from cosmo_deerflow.model.requests import Caller
-from cosmo_deerflow.model.stored import Output, Prompt
+from cosmo_deerflow.model.stored import Output, Prompt, ToolUse
 from cosmo_deerflow.store.database import Conflict, Database, Effort, Work, query
-from cosmo_deerflow.store.rows import SERVED, Credentials, Rows, decode, encode
+from cosmo_deerflow.store.rows import SERVED, Credentials, Rows, decode, encode, folded, words_of
 
 __all__ = ["Conflict", "JobStore", "NoRoom", "Texts"]
 
@@ -29,9 +29,13 @@ _UPDATE = """UPDATE cosmo_jobs SET state = $3, owner = $4, updated = $5, body = 
 _USE_CONVERSATION = """INSERT INTO cosmo_conversations (scope, thread_id, realm, used, body) VALUES ($1, $2, $3, $4, $5)
     ON CONFLICT (scope, thread_id) DO UPDATE SET used = excluded.used WHERE cosmo_conversations.erasing IS NULL
     RETURNING 1"""
-_NOTE_RUN = """INSERT INTO cosmo_runs VALUES ($1, $2, $3, $4, $5) ON CONFLICT (job, number) DO UPDATE
-    SET id = coalesce($3, cosmo_runs.id), prompt = coalesce($4, cosmo_runs.prompt),
-        output = coalesce($5, cosmo_runs.output)"""
+_NOTE_RUN = """INSERT INTO cosmo_runs VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (job, number) DO UPDATE
+    SET id = coalesce($3, cosmo_runs.id), words = coalesce($4, cosmo_runs.words),
+        later_words = coalesce(cosmo_runs.later_words || $5, $5, cosmo_runs.later_words),
+        prompt = coalesce($6, cosmo_runs.prompt), output = coalesce($7, cosmo_runs.output)"""
+_NOTE_CALL = "INSERT INTO cosmo_calls VALUES ($1, $2, $3, $4) ON CONFLICT (job, id) DO UPDATE SET body = $4"
+_HAS_WORDS = """EXISTS (SELECT 1 FROM cosmo_runs
+    WHERE job = cosmo_jobs.id AND ({find}(words, $N) > 0 OR {find}(later_words, $N) > 0))"""
 _SPEND = """INSERT INTO cosmo_spending VALUES ($1, $2, $3, $4, $5)
     ON CONFLICT (scope, caller, day, realm) DO UPDATE SET tokens = cosmo_spending.tokens + $5"""
 _STANDING = f"""SELECT (SELECT count(*) FROM cosmo_jobs WHERE {SERVED} AND state = 'running' AND caller = $4),
@@ -49,6 +53,7 @@ class Texts:
 
     prompt: Prompt | None = None
     output: Output | None = None
+    calls: Sequence[ToolUse] = ()  # those that are new, or have ended, since the last write
 
 
 class JobStore(Rows):
@@ -79,7 +84,7 @@ class JobStore(Rows):
 
         Raises Refused, or LeaseLost if the change is an owner's and `by` is not the owner.
         """
-        effort: Effort = "durable" if isinstance(change, jobs.Enqueue | jobs.Stop) else "quick"
+        effort: Effort = "durable" if isinstance(change, jobs.Enqueue | jobs.Stop | jobs.Steer) else "quick"
         while True:
             moved = jobs.apply(job, change, by, self.now())
             try:
@@ -116,12 +121,29 @@ class JobStore(Rows):
                 return (decode(Job, body), False) if body else (None, True)
         return None, False
 
-    async def page(self, caller: str | None, offset: int, limit: int) -> list[tuple[Job, str | None]]:
+    async def of_conversation(self, where: Conversation, limit: int | None) -> list[Job]:
+        """Its jobs, or the latest `limit`, in their order. One that was imported late may have a place below 0."""
+        latest = f"SELECT body FROM cosmo_jobs WHERE {SERVED} AND thread_id = $4 ORDER BY position DESC LIMIT $5"
+        found = [decode(Job, body) for (body,) in await self.select(latest, where.thread_id, limit or 1 << 30)]
+        return sorted(found, key=lambda job: abs(job.position))
+
+    async def page(
+        self,
+        caller: str | None,
+        offset: int,
+        limit: int,
+        state: str | None = None,
+        since: float | None = None,
+        search: str | None = None,
+    ) -> list[tuple[Job, str | None]]:
         """A caller's jobs or everyone's, with their titles, the most recently active first."""
-        whose, arguments = ("AND caller = $6", [caller]) if caller else ("", [])
+        wanted = {"caller = $N": caller, "state = $N": state, "updated >= $N": since, _HAS_WORDS: folded(search)}
+        given = {condition: value for condition, value in wanted.items() if value is not None}
+        which = "".join(f" AND {condition.replace('$N', f'${at}')}" for at, condition in enumerate(given, 6))
         title = "SELECT title FROM cosmo_conversations WHERE scope = $1 AND thread_id = cosmo_jobs.thread_id"
-        newest = f"SELECT body, ({title}) FROM cosmo_jobs WHERE {SERVED} {whose} ORDER BY updated DESC, id DESC"
-        rows = await self.select(f"{newest} LIMIT $4 OFFSET $5", limit, offset, *arguments)
+        newest = f"SELECT body, ({title}) FROM cosmo_jobs WHERE {SERVED}{which} ORDER BY updated DESC, id DESC"
+        work = query(f"{newest} LIMIT $4 OFFSET $5", *self.served, limit, offset, *given.values())
+        rows = await (self.database.scan if search or (state and not caller) else self.database.read)(work)
         return [(decode(Job, body), title and decode(str, title)) for body, title in rows]
 
     async def versions(self, job_ids: Collection[str]) -> dict[str, int]:
@@ -227,9 +249,15 @@ class JobStore(Rows):
         job = new or old
         assert job
         realm, written = self.realm(job.conversation.user), [(job.id, new)]
-        if new and (texts.prompt or texts.output or new.run_id not in (None, old and old.run_id)):
+        steers = job.steers[len(old.steers) if old else 0 :]
+        is_news = texts.prompt or texts.output or steers or (job.key and not old)
+        if new and (is_news or new.run_id not in (None, old and old.run_id)):
             prompt, output = texts.prompt and encode(texts.prompt), texts.output and encode(texts.output)
-            yield _NOTE_RUN, job.id, job.run.number, job.run_id, prompt, output
+            later = folded(*(one.text for one in steers), texts.output.title if texts.output else None)
+            words = words_of(texts.prompt, job.key.text if job.key else None) if texts.prompt or old is None else None
+            yield _NOTE_RUN, job.id, job.run.number, job.run_id, words, later and f"\n{later}", prompt, output
+        for at, use in enumerate(texts.calls):
+            yield _NOTE_CALL, job.id, ids.digest(use.id, chars=16), job.updated + at / 1e6, encode(use)
         if texts.output and texts.output.title:
             retitle = "UPDATE cosmo_conversations SET title = $3 WHERE scope = $1 AND thread_id = $2"
             yield retitle, self.scope, job.conversation.thread_id, encode(texts.output.title)

@@ -19,7 +19,7 @@ _PASSING = ("08", "25P03", "40", "53", "55", "57", "58")
 @functools.cache
 def _in_dialect(statement: str) -> str:
     now = "CAST(extract(epoch FROM statement_timestamp()) AS DOUBLE PRECISION)"
-    return statement.format(now=now, ids="(SELECT json_array_elements_text(CAST($1 AS json)))")
+    return statement.format(now=now, find="strpos", ids="(SELECT json_array_elements_text(CAST($1 AS json)))")
 
 
 async def _keep_session(_: object) -> None:

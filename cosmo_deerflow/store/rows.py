@@ -1,13 +1,16 @@
 """What the parts of the store share: whose rows a host serves, and values as JSON."""
 
 import functools
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import msgspec
 
+from cosmo_deerflow import schemas
 from cosmo_deerflow.model import ids
 from cosmo_deerflow.model.jobs import Job
+from cosmo_deerflow.model.stored import Prompt
 from cosmo_deerflow.store.database import Database, Row, T, query
 
 SERVED = "scope = $1 AND realm IN ($2, $3)"
@@ -23,6 +26,18 @@ def _decoder(shape: type[T]) -> Callable[[bytes], T]:
 def decode(shape: type[T], body: bytes) -> T:
     read: Callable[[bytes], T] = _decoder(shape)  # type: ignore[arg-type]
     return read(body)
+
+
+def folded(*texts: str | None) -> str | None:
+    """Texts as a search compares them, each on a line. None if all are blank."""
+    lines = (
+        " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()) for text in texts if text
+    )
+    return "\n".join(filter(None, lines)) or None
+
+
+def words_of(prompt: Prompt | None, key: str | None = None) -> str | None:
+    return folded(schemas.without_instruction(prompt.text) if prompt and not prompt.is_ours else None, key)
 
 
 class Credentials(Protocol):

@@ -27,12 +27,17 @@ _VERSION_1 = (
     "CREATE UNIQUE INDEX cosmo_jobs_by_position ON cosmo_jobs (scope, thread_id, position)",
     "CREATE UNIQUE INDEX cosmo_jobs_under_way ON cosmo_jobs (thread_id, scope) WHERE state IN ('queued', 'running')",
     "CREATE INDEX cosmo_jobs_by_lease ON cosmo_jobs (scope, lease) WHERE lease IS NOT NULL",
-    "CREATE INDEX cosmo_jobs_by_state ON cosmo_jobs (scope, state, caller, updated)",
+    "CREATE INDEX cosmo_jobs_by_state ON cosmo_jobs (scope, state, caller, updated, id)",
     "CREATE INDEX cosmo_jobs_by_caller ON cosmo_jobs (scope, caller, updated, id)",
     "CREATE INDEX cosmo_jobs_by_time ON cosmo_jobs (scope, updated, id)",
+    # A search looks in `words`, from the prompt and the key, and in `later_words`, from steers and the title.
     """CREATE TABLE cosmo_runs (
-        job TEXT NOT NULL, number BIGINT NOT NULL, id TEXT, prompt BYTEA, output BYTEA, PRIMARY KEY (job, number))""",
+        job TEXT NOT NULL, number BIGINT NOT NULL, id TEXT, words TEXT, later_words TEXT, prompt BYTEA, output BYTEA,
+        PRIMARY KEY (job, number))""",
     "CREATE INDEX cosmo_runs_by_id ON cosmo_runs (id) WHERE id IS NOT NULL",
+    """CREATE TABLE cosmo_calls (
+        job TEXT NOT NULL, id TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, body BYTEA NOT NULL,
+        PRIMARY KEY (job, id))""",
     """CREATE TABLE cosmo_chunks (
         copy TEXT NOT NULL, start BIGINT NOT NULL, job TEXT NOT NULL, data BYTEA NOT NULL,
         PRIMARY KEY (copy, start))""",

@@ -31,7 +31,7 @@ _MAKING = threading.Lock()
 @functools.cache
 def _in_dialect(statement: str) -> str:
     macros = {"now": "((julianday('now') - 2440587.5) * 86400)", "ids": "(SELECT value FROM json_each($1))"}
-    return statement.format(**macros).replace("$", "?")
+    return statement.format(**macros, find="instr").replace("$", "?")
 
 
 @dataclass(slots=True)
@@ -42,6 +42,7 @@ class _Call:
     writes: bool
     effort: Effort
     future: asyncio.Future[Any]
+    purges: bool = False
     result: object = None
     error: Exception | None = None
 
@@ -57,15 +58,30 @@ class Sqlite(Database):
         self._on_thread = 0  # calls. With none, the connection is the event loop's
         self._quick_commits = 0  # since the last checkpoint
         self._gathered: list[_Call] = []  # the quick writes of this turn of the event loop
+        self._second: Sqlite | None = None  # for scans
+
+    def _scanner(self) -> Database:
+        if self.name != MEMORY:
+            self._second = self._second or Sqlite(self.name)
+        return self._second or self
 
     async def aclose(self) -> None:
         await super().aclose()
+        if self._second:
+            await self._second.aclose()
         if thread := self._thread:
             self._calls.put(None)
             self._thread, self._calls = None, queue.SimpleQueue()
             self._on_thread += 1
             await asyncio.to_thread(thread.join)
             self._on_thread -= 1
+
+    async def purge(self) -> None:
+        """`secure_delete` has cleared the pages. Their earlier copies are in the write-ahead log."""
+        await self.open()
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._hand_over([_Call(self._lock_schema(), True, "long", future, purges=True)])
+        await future
 
     def _lock_schema(self) -> Work[None]:
         yield from ()  # every write has the whole file
@@ -142,6 +158,8 @@ class Sqlite(Database):
                     connection.execute("PRAGMA synchronous = FULL")
                 _begin(connection, batch[0].writes)
                 _finish(connection, batch)
+                if any(call.purges for call in batch):
+                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             finally:
                 connection.rollback()
                 connection.executescript(_NEVER_WAIT)

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable
 
 from cosmo_deerflow.model.ids import unknown_handle
 from cosmo_deerflow.model.jobs import Job
-from cosmo_deerflow.model.stored import Ask, Output, PresentedFile, Prompt
+from cosmo_deerflow.model.stored import Ask, Output, PresentedFile, Prompt, ToolUse
 from cosmo_deerflow.store.database import Work, query
-from cosmo_deerflow.store.rows import Rows, decode, encode
+from cosmo_deerflow.store.rows import SERVED, Rows, decode, encode, words_of
 
 CHUNK_BYTES = 1 << 20
 REMEMBERED_REASKS = 32  # of one job
@@ -33,19 +33,48 @@ class TextStore(Rows):
         rows = await self.database.read(query(f"{turns} ORDER BY number DESC LIMIT $3", job.id, job.run.number, limit))
         return [(run_id, decode(Output, body)) for run_id, body in rows]
 
-    async def add_runs(self, job_id: str, runs: Iterable[tuple[int, str, Output | None]]) -> None:
-        """The earlier runs of a job that is imported: their numbers, ids and outputs."""
+    async def turns(self, job: Job) -> list[tuple[str | None, Prompt | None, Output | None]]:
+        """The id, the prompt and the output of each run, as far as it has them, the oldest first."""
+        runs = query("SELECT id, prompt, output FROM cosmo_runs WHERE job = $1 ORDER BY number", job.id)
+        return [
+            (run_id, prompt and decode(Prompt, prompt), output and decode(Output, output))
+            for run_id, prompt, output in await self.database.read(runs)
+        ]
+
+    async def calls(self, job: Job) -> list[ToolUse]:
+        """Those that were noted as the job ran, in their order."""
+        rows = await self.database.read(query("SELECT body FROM cosmo_calls WHERE job = $1 ORDER BY time", job.id))
+        return [decode(ToolUse, body) for (body,) in rows]
+
+    async def title(self, job: Job) -> str | None:
+        """That of its conversation."""
+        title = f"SELECT title FROM cosmo_conversations WHERE {SERVED} AND thread_id = $4"
+        rows = await self.look_up(title, job.conversation.thread_id)
+        return decode(str, rows[0][0]) if rows and rows[0][0] else None
+
+    async def add_runs(self, job_id: str, runs: Iterable[tuple[int, str, Prompt | None, Output | None]]) -> None:
+        """The earlier runs of a job that is imported: their numbers, ids, prompts and outputs."""
 
         def add() -> Work[None]:
-            for number, run_id, output in runs:
-                insert = "INSERT INTO cosmo_runs VALUES ($1, $2, $3, NULL, $4) ON CONFLICT DO NOTHING"
-                yield insert, job_id, number, run_id, output and encode(output)
+            for number, run_id, prompt, output in runs:
+                insert = "INSERT INTO cosmo_runs VALUES ($1, $2, $3, $4, NULL, $5, $6) ON CONFLICT DO NOTHING"
+                yield (
+                    insert,
+                    job_id,
+                    number,
+                    run_id,
+                    words_of(prompt),
+                    prompt and encode(prompt),
+                    output and encode(output),
+                )
 
         await self.database.write(add())
 
-    async def add_chunk(self, job_id: str, copy: str, start: int, data: bytes) -> None:
-        """`start` is a multiple of CHUNK_BYTES."""
-        await self.database.write(query("INSERT INTO cosmo_chunks VALUES ($1, $2, $3, $4)", copy, start, job_id, data))
+    async def add_chunk(self, job: Job, copy: str, start: int, data: bytes) -> None:
+        """`start` is a multiple of CHUNK_BYTES. Nothing is stored for a conversation that has been erased."""
+        where = job.conversation.thread_id
+        insert = f"INSERT INTO cosmo_chunks SELECT $5, $6, $7, $8 FROM cosmo_conversations WHERE {SERVED}"
+        await self.change(f"{insert} AND thread_id = $4", where, copy, start, job.id, data)
 
     async def read_copy(self, file: PresentedFile, offset: int, length: int) -> bytes:
         chunks = "SELECT data FROM cosmo_chunks WHERE copy = $1 AND start > $2 AND start < $3 ORDER BY start"

@@ -10,7 +10,7 @@ import re
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, assert_never
+from typing import NamedTuple, assert_never, get_args
 
 from nats.micro.request import ERROR_CODE_HEADER, ERROR_HEADER
 from pydantic import BaseModel, JsonValue, TypeAdapter, ValidationError
@@ -20,6 +20,7 @@ from cosmo_deerflow import errors
 from cosmo_deerflow.errors import BridgeError, TooLarge, one_line
 from cosmo_deerflow.model import events, questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
+from cosmo_deerflow.model.steering import StopReason, early_note
 from cosmo_deerflow.synapse.outputs import Json, write_file
 from cosmo_deerflow.synapse.signals import Clarification, Permission
 from cosmo_deerflow.usage import Usage
@@ -37,6 +38,7 @@ _STATUS: dict[str, int] = {
     errors.Busy.code: 409,
     errors.AlreadyAnswered.code: 409,
     errors.KeyConflict.code: 409,
+    errors.NotRunning.code: 409,
     errors.Overloaded.code: 429,
 }
 
@@ -179,6 +181,8 @@ class ChunkWriter:
             summary["output"] = True
             yield from self._whole("output", rest)
         yield from self._files(meta, attached)
+        for reason in get_args(StopReason) if "job_id" in meta else ():
+            yield from self._note(early_note(reason)) if meta.get("stop_reason") == reason else ()
         meta = self._counted(meta)
         hoisted = {"sources": meta.pop("sources")} if "sources" in meta else {}
         more = {name: value for name, value in (("meta", meta), ("attached", attached)) if value}

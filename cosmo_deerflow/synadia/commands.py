@@ -12,25 +12,35 @@ from synadia_ai.agents import Envelope
 
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import ids
-from cosmo_deerflow.model.requests import Request
+from cosmo_deerflow.model.requests import JobRef, Request
 from cosmo_deerflow.synapse.inputs import Json, read_request, write_request
 
 INPUT = "cosmo_input"
 """The envelope field that holds a whole input for DeerFlow. A question ends the reply to such a request."""
 FIELDS = (
     *("objects", "conversation", "mode", "model", "assistant", "stream", "key", "token_budget", "output_schema"),
-    *("action", "handle", "filename", "part", "offset", "limit"),
+    *("action", "handle", "filename", "part", "offset", "limit", "wrap_up", "state", "since", "search"),
 )
 USAGE = {
     "detach": ("/detach PROMPT", "start a job, and get its handle at once"),
     "key": ("/key KEY PROMPT", "start the job with that key, or join it"),
     "budget": ("/budget TOKENS PROMPT", "cancel the job once it has used that many tokens"),
+    "wrap-up": ("/wrap-up PROMPT", "write up what it has before its budget or its time is spent"),
+    "final": ("/final PROMPT", "get the answer alone, without what the model says on its way"),
     "schema": ("/schema JSON PROMPT", "get the answer as JSON that fits that JSON Schema"),
     "result": ("/result HANDLE", "follow a job, or get its answer; a key does for the handle"),
     "stop": ("/stop HANDLE", "cancel a job; a key or a job id does for the handle"),
+    "status": ("/status HANDLE", "show a job's state, tokens, files and tool calls at once"),
+    "steer": ("/steer HANDLE TEXT", "tell a running job more"),
+    "finish": ("/finish HANDLE", "have a running job write up what it has"),
+    "transcript": ("/transcript HANDLE", "get a job's conversation as Markdown"),
+    "delete": ("/delete HANDLE", "stop and erase a job's whole conversation"),
     "file": ("/file HANDLE OFFSET [NAME]", "get a piece of a returned file or, with no name, of the text"),
-    "list": ("/list [OFFSET [LIMIT]]", "list your jobs"),
-    "continue": ("/continue CONVERSATION PROMPT", "go on with a conversation"),
+    "list": ("/list [OFFSET [LIMIT]] [state=S] [since=7d] [search=TEXT]", "list your jobs"),
+    "continue": (
+        "/continue CONVERSATION PROMPT",
+        "go on with a conversation; a handle does, and a random UUID begins one",
+    ),
     "new": ("/new", "move a named session to a fresh thread"),
     "mode": ("/mode NAME PROMPT", "run in flash, thinking, pro or ultra mode"),
     "model": ("/model NAME PROMPT", "run with that model"),
@@ -47,9 +57,17 @@ HELP = "\n".join(
         "Commands that take a PROMPT chain. Any other /word goes to DeerFlow.",
     ]
 )
+DESCRIPTION = (
+    "DeerFlow, a research agent. A job can take an hour. Send `/detach PROMPT` to get its handle at once, then "
+    "`/result HANDLE` to wait for its answer, `/status HANDLE` to look, or `/stop HANDLE` to cancel it. For a "
+    "follow-up, send `/continue HANDLE PROMPT`. `/final PROMPT` gives the answer alone. `/help` lists all commands."
+)
 _COMMAND = re.compile(rf"\s*/({'|'.join(USAGE)})(?:\s+|$)")
 _NAMED = {"continue": "conversation", "mode": "mode", "model": "model", "assistant": "assistant", "key": "key"}
-_MAY_FOLLOW = {"key": ("result", "stop"), "continue": ("memory", "forget")}
+_FLAGS: dict[str, Json] = {"detach": {"action": "detach"}, "wrap-up": {"wrap_up": True}, "final": {"stream": False}}
+_OF_A_JOB = ("result", "stop", "status", "finish", "transcript", "delete")
+_MAY_FOLLOW = {"key": (*_OF_A_JOB, "steer"), "continue": ("memory", "forget", "transcript"), "final": ("result",)}
+_FILTER = re.compile(r"(?i)(?:^|\s)(state|since|search)=")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
@@ -170,8 +188,8 @@ def _parse(text: str, input: Json, signed: bool) -> Json | str:
         command, text = match[1], text[match.end() :]
         if command in chained:
             raise BadInput(f"Usage: /{command} may be given once")
-        if command == "detach":
-            input["action"] = "detach"
+        if command in _FLAGS:
+            input |= _FLAGS[command]
         elif command == "schema":
             input["output_schema"], text = _leading_json(text)
         elif command == "budget" or command in _NAMED:
@@ -179,10 +197,13 @@ def _parse(text: str, input: Json, signed: bool) -> Json | str:
             if command == "budget" and not _NUMBER.fullmatch(word):
                 raise _usage(command)
             input |= {"token_budget": int(word)} if command == "budget" else {_NAMED[command]: word}
-        elif chained and not (len(chained) == 1 and command in _MAY_FOLLOW.get(chained[0], ())):
+        elif not all(command in _MAY_FOLLOW.get(earlier, ()) for earlier in chained):
             raise _usage(chained[-1])
         else:
-            action = _standalone(command, text, signed, has_job="key" in input or "handle" in input)
+            has_job = "key" in input or "handle" in input
+            action = _standalone(
+                command, text, signed, has_job=has_job or (command == "transcript" and "conversation" in input)
+            )
             return HELP if command == "help" else input | action
         if not text:
             raise _usage(command)
@@ -201,16 +222,25 @@ def _leading_json(text: str) -> tuple[JsonValue, str]:
 
 def _standalone(command: str, rest: str, signed: bool, *, has_job: bool) -> Json:
     match command, rest.split(maxsplit=2):
-        case "result" | "stop", [] if has_job:
+        case _, [] if has_job and command in _OF_A_JOB:
             return {"action": command}
-        case "result" | "stop", [job]:
+        case _, [job] if command in _OF_A_JOB:
             return {"action": command} | _job(job, signed)
+        case "steer", [_, *_] if has_job:
+            return {"action": command, "prompt": rest}
+        case "steer", [job, _, *_]:
+            return {"action": command, "prompt": rest.split(maxsplit=1)[1], **_job(job, signed)}
         case "file", [job, offset, *name] if _NUMBER.fullmatch(offset):
             filename = name[0].strip() if name else None
             return {"action": command, "offset": int(offset), "filename": filename, **_job(job, signed)}
-        case "list", numbers if len(numbers) <= 2 and all(map(_NUMBER.fullmatch, numbers)):
-            page: Json = dict(zip(("offset", "limit"), map(int, numbers), strict=False))
-            return {"action": command} | page
+        case "list", _:
+            start, *pairs = _FILTER.split(rest)
+            filters = {
+                name.lower(): value.strip().strip("\"'") for name, value in zip(pairs[::2], pairs[1::2], strict=True)
+            }
+            numbers = start.split()
+            if len(numbers) <= 2 and all(map(_NUMBER.fullmatch, numbers)) and len(filters) * 2 == len(pairs):
+                return {"action": command, **dict(zip(("offset", "limit"), map(int, numbers), strict=False)), **filters}
         case "new" | "models" | "skills" | "memory" | "forget" | "help", []:
             return {"action": command}
     raise _usage(command)
@@ -220,3 +250,12 @@ def _job(word: str, signed: bool) -> Json:
     """An unsigned caller's key is a UUID, so any other word of theirs was meant as a handle."""
     is_key = ids.is_uuid(word) or (signed and not word.startswith("h1_") and not ids.is_job_id(word))
     return {"key" if is_key else "handle": word}
+
+
+def job_ref(word: str) -> JobRef:
+    """A JOB as a person types it."""
+    return JobRef(key=word) if "key" in _job(word, signed=True) else JobRef(word)
+
+
+def is_command(text: str) -> bool:
+    return _COMMAND.match(text) is not None

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from cosmo_deerflow.errors import BadInput, TooLarge
-from cosmo_deerflow.model.results import Answer, Result, TextPiece
+from cosmo_deerflow.model.results import Answer, JobStatus, Result, TextPiece
 from cosmo_deerflow.synapse.outputs import Json, write_result
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
@@ -16,6 +16,9 @@ def fitted(result: Result, size: SizeLimit) -> Json:
     while size.room(reply := write_result(result)) < 0:
         if isinstance(result, TextPiece) and result.files:
             result = replace(result, files=())
+        elif isinstance(result, JobStatus) and (calls := result.tool_calls):
+            dropped = (len(calls) + 1) // 2
+            result = replace(result, tool_calls=calls[dropped:], omitted_calls=result.omitted_calls + dropped)
         elif isinstance(result, Answer):
             result = _smaller(result, size)
         else:

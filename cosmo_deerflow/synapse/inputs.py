@@ -1,7 +1,7 @@
 """A request as a TASK's input, and back."""
 
 from dataclasses import asdict
-from typing import Annotated, Literal, assert_never
+from typing import Annotated, Literal, assert_never, get_args
 
 from pydantic import (
     AliasChoices,
@@ -17,10 +17,11 @@ from pydantic import (
 )
 
 from cosmo_deerflow.errors import BadInput, first_problem, nearest, quoted
-from cosmo_deerflow.model import files, requests
+from cosmo_deerflow.model import files, requests, times
 from cosmo_deerflow.model.files import Attachment, StoredObject
 from cosmo_deerflow.model.requests import (
     ChatMessage,
+    DeleteRequest,
     FileRequest,
     JobRef,
     ListRequest,
@@ -29,13 +30,19 @@ from cosmo_deerflow.model.requests import (
     Request,
     ResultRequest,
     RunRequest,
+    StatusRequest,
+    SteerRequest,
     StopRequest,
+    TranscriptRequest,
 )
+from cosmo_deerflow.model.results import JobState
 from cosmo_deerflow.settings.runs import AnyCaseMode
 
 PROMPT_SPELLINGS = ("prompt", "text", "query", "content", "message")
 """Where cosmonapse's providers and Receptors put the text of a TASK's input."""
 Json = dict[str, JsonValue]
+JobAction = Literal["result", "stop", "file", "status", "steer", "finish", "transcript", "delete"]
+Action = Literal["run", "detach", JobAction, "list", "models", "new", "skills", "memory", "forget"]
 # A value of another type was not handed out by us, and so is not found.
 _Name = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, str) else "h?")]
 
@@ -69,6 +76,7 @@ class _Turn(_Wire):
     key: str | None = Field(None, min_length=1, max_length=requests.MAX_KEY_CHARS)
     token_budget: StrictInt | None = Field(None, ge=1, le=1 << 53)
     output_schema: Json | None = None
+    wrap_up: StrictBool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -109,9 +117,7 @@ class _Message(_Wire):
 class _Input(_Turn):
     """A TASK's whole input."""
 
-    action: Literal[
-        "run", "detach", "result", "stop", "file", "list", "models", "new", "skills", "memory", "forget"
-    ] = "run"
+    action: Action = "run"
     prompt: str = Field("", validation_alias=AliasChoices(*PROMPT_SPELLINGS))
     messages: list[_Message] = []
     history: list[_Message] = []
@@ -126,18 +132,25 @@ class _Input(_Turn):
     part: Literal["rest"] | None = None
     offset: int = Field(0, ge=0, le=1 << 62)
     limit: StrictInt = Field(requests.DEFAULT_PAGE, ge=1, le=requests.MAX_PAGE)
+    state: Annotated[JobState, BeforeValidator(lambda state: str(state).lower())] | None = None
+    since: str | None = Field(None, max_length=100)
+    search: str | None = Field(None, max_length=requests.MAX_KEY_CHARS, pattern=r"[^\s\x00]")
 
 
 FIELDS = frozenset({*_Input.model_fields, *PROMPT_SPELLINGS})
 _ACTIONS_OF = {
-    "key": ("run", "detach", "result", "stop", "file"),
+    "key": ("run", "detach", *get_args(JobAction)),
+    "wrap_up": ("run", "detach"),
     "clarification": ("run", "detach"),
     "token_budget": ("run", "detach"),
     "output_schema": ("run", "detach"),
     "user": ("run", "detach", "memory", "forget"),
     "filename": ("file",),
     "part": ("file",),
-    "limit": ("list",),
+    "limit": ("list", "transcript"),
+    "state": ("list",),
+    "since": ("list",),
+    "search": ("list",),
 }
 
 
@@ -173,10 +186,24 @@ def read_request(input: object, context_ref: str | None = None) -> Request:
             if parsed.part and parsed.filename is not None:
                 raise BadInput("The action file takes a filename or a part, and not both")
             return FileRequest(_job(parsed), parsed.filename, parsed.offset, parsed.part)
+        case "status":
+            return StatusRequest(_job(parsed))
+        case "steer" if not parsed.prompt.strip():
+            raise BadInput("The action steer needs a prompt: the words for the job")
+        case "steer" | "finish":
+            return SteerRequest(_job(parsed), parsed.prompt if parsed.action == "steer" else None)
+        case "delete":
+            return DeleteRequest(_job(parsed))
+        case "transcript":
+            is_named = parsed.conversation is not None and parsed.handle is None and parsed.key is None
+            limit = parsed.limit if "limit" in parsed.model_fields_set else None
+            job = JobRef() if is_named else _job(parsed)
+            return TranscriptRequest(job, parsed.offset, limit, parsed.conversation if is_named else None)
         case "list":
+            times.since("0s" if parsed.since is None else parsed.since, 0)
             if parsed.offset > requests.MAX_OFFSET:
                 raise BadInput(f"Bad input: offset must be at most {requests.MAX_OFFSET}")
-            return ListRequest(parsed.offset, parsed.limit)
+            return ListRequest(parsed.offset, parsed.limit, parsed.state, parsed.since, parsed.search)
         case action:
             return PlainRequest(action, parsed.conversation, parsed.user)
 
@@ -225,6 +252,7 @@ def _run_request(parsed: _Input, *, is_chat: bool) -> RunRequest:
         token_budget=answer.token_budget if answer and parsed.token_budget is None else parsed.token_budget,
         output_schema=answer.output_schema if answer and parsed.output_schema is None else parsed.output_schema,
         user=parsed.user,
+        wrap_up=any(part.wrap_up for part in parts),
         detach=parsed.action == "detach",
         stream=answer.stream if answer and parsed.stream is None else parsed.stream,
         is_chat=is_chat,
@@ -243,6 +271,13 @@ def write_request(request: Request) -> Json:
         case FileRequest():
             fields = {"action": "file", **asdict(request.job), "filename": request.filename, "offset": request.offset}
             fields["part"] = request.part
+        case StatusRequest() | DeleteRequest():
+            fields = {"action": "status" if isinstance(request, StatusRequest) else "delete", **asdict(request.job)}
+        case SteerRequest(job, prompt):
+            fields = {"action": "finish" if prompt is None else "steer", **asdict(job), "prompt": prompt}
+        case TranscriptRequest(job, offset, limit, conversation):
+            fields = {"action": "transcript", **asdict(job), "offset": offset, "limit": limit}
+            fields["conversation"] = conversation
         case ListRequest():
             fields = {"action": "list", **asdict(request)}
         case PlainRequest():
@@ -261,6 +296,7 @@ def _run_fields(request: RunRequest) -> Json:
     return {
         "action": "detach" if request.detach else None,
         "message" if request.is_chat else "prompt": request.prompt,
+        "wrap_up": request.wrap_up or None,
         "history": history if history or request.is_chat else None,
         "clarification": request.reply and asdict(request.reply),
         "attachments": attachments or None,

@@ -8,34 +8,42 @@ from typing import Annotated, assert_never
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
 from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
-from cosmo_deerflow.model import files, questions
+from cosmo_deerflow.model import files, json_text, questions
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.requests import (
+    DeleteRequest,
     FileRequest,
     ListRequest,
     PlainRequest,
     Request,
     RunRequest,
+    StatusRequest,
+    SteerRequest,
     StopRequest,
+    TranscriptRequest,
 )
 from cosmo_deerflow.model.results import (
     Answer,
     Data,
     Detached,
+    FileInfo,
     FilePiece,
     JobIds,
     JobInfo,
     JobPage,
+    JobStatus,
     Notice,
     Result,
     Source,
     Stopped,
     TextPiece,
+    Transcript,
 )
+from cosmo_deerflow.model.steering import StopReason, early_note
 from cosmo_deerflow.usage import Usage
 
 Json = dict[str, JsonValue]
-_IDS = TypeAdapter(JobIds)
+_IDS, _STATUS = TypeAdapter(JobIds), TypeAdapter(JobStatus)
 
 
 class _Artifact(BaseModel):
@@ -60,6 +68,8 @@ class _Meta(BaseModel):
     unanswered_questions: tuple[str, ...] = ()
     omitted_sources: int = 0
     partial: bool = False
+    stop_reason: StopReason | None = None
+    presented: tuple[FileInfo, ...] = ()
     exact_data: str | None = None
     stopped: bool = False
     offset: int = 0
@@ -109,10 +119,36 @@ def write_result(result: Result) -> Json:
         case JobPage(jobs):
             lines = "\n".join(map(_job_line, jobs))
             return {"response": lines or "No jobs.", "meta": {"jobs": [asdict(job) for job in jobs]}}
+        case JobStatus():
+            return {"response": status_text(result), "meta": {"job": status_json(result)}}
+        case Transcript(text, offset, size, presented):
+            return {
+                "response": text,
+                "meta": {"size": size, "offset": offset, "presented": list(map(asdict, presented))},
+            }
         case Notice(text, facts):
             return {"response": text, "meta": facts}
         case _:
             assert_never(result)
+
+
+def status_json(job: JobStatus) -> Json:
+    written: Json = _STATUS.dump_python(job, mode="json")
+    return written
+
+
+def status_text(job: JobStatus) -> str:
+    marks, lines = {None: "no result", False: "ok", True: "failed"}, [_job_line(job)]
+    lines += [early_note(job.stop_reason)] if job.stop_reason else []
+    lines += [f"Error {job.error.code}: {job.error.message}"] if job.error else []
+    lines += [f"Question: {questions.render(job.question)}"] if job.question else []
+    lines += (f"File: {one_line(f.filename)}" + f" ({f.size} bytes)" * (f.size is not None) for f in job.files)
+    lines += [f"Earlier tool calls: {job.omitted_calls}"] if job.omitted_calls else []
+    for call in job.tool_calls:
+        lines.append(
+            f"Tool call: {one_line(f'{call.name} {json_text.to_text(call.input)}', 160)} ({marks[call.is_error]})"
+        )
+    return "\n".join(lines)
 
 
 def _job_line(job: JobInfo) -> str:
@@ -123,6 +159,7 @@ def _job_line(job: JobInfo) -> str:
 def _write_answer(answer: Answer) -> Json:
     meta: Json = asdict(answer.ids) | {
         "title": answer.title,
+        "stop_reason": answer.stop_reason,
         "usage": answer.usage.as_json(),
         "total_usage": answer.total_usage.as_json(),
         "artifacts": list(map(write_file, answer.files)),
@@ -159,9 +196,13 @@ def read_result(request: Request, reply: Mapping[str, JsonValue]) -> Result:
 
 def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) -> Result:
     text = str((raw if "question" in reply else reply).get("response") or "")
-    if isinstance(request, PlainRequest):
+    if isinstance(request, PlainRequest | SteerRequest | DeleteRequest):
         return Notice(text, raw)
+    if isinstance(request, StatusRequest):
+        return _STATUS.validate_python(raw.get("job"))
     meta = _Meta.model_validate(raw)
+    if isinstance(request, TranscriptRequest):
+        return Transcript(text, meta.offset, meta.size, meta.presented)
     if isinstance(request, ListRequest):
         return JobPage(meta.jobs)
     if isinstance(request, StopRequest):
@@ -183,6 +224,7 @@ def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) ->
         missing_files=meta.missing_files,
         sources=meta.sources,
         unanswered=meta.unanswered_questions,
+        stop_reason=meta.stop_reason,
         is_partial=meta.partial,
         omitted_sources=meta.omitted_sources,
     )

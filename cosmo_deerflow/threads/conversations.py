@@ -26,19 +26,27 @@ class Thread:
 
 
 def locate(name: str, user: str | None) -> str:
-    """The locator of a conversation that a caller names. One that was issued to another `user` is not found."""
-    locator = ids.locator_of(name, user)
-    if user is not None and ids.tag_in(locator) not in ("", ids.tag_of_user(user)):
-        raise ids.unknown_conversation()
+    require_user(locator := ids.locator_of(name, user), user)
     return locator
 
 
-def check_name(caller: Caller, name: str) -> None:
-    """On Postgres, one NUL in any thread's metadata breaks every search of that user."""
+def require_user(locator: str, user: str | None) -> None:
+    """A conversation of another `user` is not found."""
+    if user is not None and ids.tag_in(locator) not in ("", ids.tag_of_user(user)):
+        raise ids.unknown_conversation()
+
+
+def checked_name(caller: Caller, name: str) -> str:
+    """A conversation's name as a caller gives it. On Postgres, a NUL in it would break DeerFlow's every search."""
+    if caller.anonymous and ids.is_uuid(name):
+        if not ids.looks_random(name):
+            raise BadInput("That UUID is not random, and whoever knows it has the conversation: make a new one")
+        return name.lower()
     if caller.anonymous and not ids.looks_issued(name):
         raise ids.unknown_conversation()
     if not name.strip() or len(name) > MAX_KEY_CHARS or "\0" in name or name.encode(errors="replace").decode() != name:
         raise BadInput(f"A conversation key has 1 to {MAX_KEY_CHARS} characters, and no NUL")
+    return name
 
 
 class Threads:

@@ -1,10 +1,15 @@
 """The request that starts a job's planned run, made from where its thread stands."""
 
-from msgspec.structs import replace
+import json
 
+from msgspec.structs import replace
+from pydantic import JsonValue
+
+from cosmo_deerflow import schemas
 from cosmo_deerflow.gateway import request
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.launch import thread_gone
+from cosmo_deerflow.model import steering
 from cosmo_deerflow.model.jobs import MOVED_ON, Job, Run
 from cosmo_deerflow.model.stored import Prompt
 from cosmo_deerflow.threads import history, records
@@ -26,6 +31,17 @@ async def start_request(
         if not (stored or (input := await gateway.run_input(thread_id, run.lost[0]))):
             raise (job.error or MOVED_ON).error()
         return request.resume_body(input, run.choice, {records.MAIN: records.dump(run)}), run
+    unstored: list[JsonValue] = []
+    if run.step == "steer" and not await history.recall(gateway, thread_id, listed[0].id, listed[0].run):
+        match await gateway.run_input(thread_id, next(iter(listed[0].run.lost), listed[0].id)):
+            case {"messages": list(messages)}:  # that run was interrupted before it stored them
+                unstored = messages
+    text = prompt.text
+    if job.untold:
+        text = steering.message(job.untold, finishes=job.stop_reason is not None, prompt=text)
+        if prompt.schema and run.step == "steer":
+            text += f"\n\n{schemas.instruction(json.loads(prompt.schema))}"
+        run = replace(run, told=len(job.steers), stop_reason=job.stop_reason)
     if listed or job.predecessor:
         if not (checkpoint := await gateway.checkpoint(thread_id)):
             raise thread_gone()
@@ -35,7 +51,8 @@ async def start_request(
             run, after_message=checkpoint.values.last_message_id, after_files=len(checkpoint.values.artifacts or ())
         )
     body = request.run_body(
-        prompt.text,
+        text,
+        unstored=unstored,
         history=() if listed else prompt.history,
         uploads=prompt.uploads,
         options=run.choice,

@@ -1,11 +1,15 @@
 """`chat` on a terminal."""
 
 import os
+import re
 import signal
 
-from tests.client.conftest import asks, flags_of, play
+from cosmo_deerflow.cli.terminal.history import JobHistory
+from tests.client.conftest import asks, flags_of, on_gateways, play
 from tests.client.running import on_terminal, piped
 from tests.harness.callers import until
+from tests.jobs.conftest import STALLED, note
+from tests.team.asking import new_word
 
 READY = "\x1b[?2004h"  # the editor turns bracketed paste on whenever it starts to read
 
@@ -90,3 +94,25 @@ async def test_last_goes_on_with_the_conversation_and_recalls_and_completes_what
 async def test_without_a_terminal_chat_points_to_ask():
     ran = await piped("chat")
     assert ran.code == 2 and "cosmo-deerflow ask" in ran.err
+
+
+@on_gateways
+async def test_a_line_typed_during_a_run_steers_it_and_continue_shows_the_last_turns(gateway, embed_host):
+    host, words = await embed_host(gateway), new_word()
+    async with on_terminal("chat", *flags_of(host)) as terminal:
+        person = Person(terminal)
+        await person.types(play(note(1, text="Looking."), STALLED))
+        await terminal.shows("write_file")
+        terminal.type(f"{words}\r")
+        await terminal.shows("The report.")
+        await person.types(play(note(2, text="Again."), STALLED | {"if_told": "Early."}))
+        await until(lambda: "n2.txt" in terminal.text)
+        terminal.type("/finish\r")
+        await terminal.shows("stop_reason: asked")
+        await person.leaves()
+    assert f"Steered: {words}" in terminal.text and gateway.model_calls(words) >= 1
+    assert len(set(re.findall(r"job=(\S+)", host.log))) == 2
+    conversation = JobHistory(None).jobs()[0].conversation
+    async with on_terminal("chat", *flags_of(host), "--continue", conversation) as terminal:
+        await Person(terminal).leaves()
+    assert re.search(rf"{words}.*The report\..*Early\.", terminal.screen, re.DOTALL)

@@ -15,10 +15,13 @@ from cosmo_deerflow.client.keys import secret_of, unsigned_key
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.secret_files import KEY_SECRET, ensure_secret
 from cosmo_deerflow.testing import StandInGateway
-from tests.client.conftest import flags_of
+from tests.chaos.scripts import present
+from tests.client.conftest import flags_of, on_gateways, play
 from tests.client.running import CONTROLS, HOSTILE, on_terminal, piped
 from tests.harness.processes import NatsServer
 from tests.harness.signing import NatsUser, new_nkey
+from tests.jobs.conftest import ENDLESS, STALLED
+from tests.team.asking import eventually
 
 
 async def test_an_unsigned_caller_lists_its_history_as_the_jobs_now_stand_and_stops_one(standin, embed_host):
@@ -41,6 +44,43 @@ async def test_an_unsigned_caller_lists_its_history_as_the_jobs_now_stand_and_st
     async with on_terminal("jobs", *flags) as terminal:
         assert await terminal.ended() == 0
     assert all(job["handle"] in terminal.screen for job in listed) and not CONTROLS.findall(terminal.text)
+
+
+@on_gateways
+async def test_a_job_is_steered_found_shown_exported_and_deleted_in_the_terminal(gateway, embed_host, tmp_path, state):
+    flags = flags_of(await embed_host(gateway))
+    await piped("ask", *flags, "other")
+    await piped("ask", *flags, "--detach", "--key", "k", "merger " + play(*present("a.md", "A"), STALLED))
+
+    async def has_presented():
+        return b"File: a.md" in (await piped("jobs", "show", "k", *flags)).out
+
+    await eventually(has_presented)
+    assert (await piped("ask", *flags, "--key", "k", f"/steer only {HOSTILE}")).code == 0
+    assert (await piped("ask", *flags, "--last")).out.strip() == b"The report."
+    late = await piped("ask", *flags, "--last", "/finish")
+    assert (late.code, "has ended" in late.err) == (1, True)
+    [found] = json.loads((await piped("jobs", *flags, "--json", "--search", "MERGER", "--state", "completed")).out)
+    shown = json.loads((await piped("jobs", *flags, "show", found["id"], "--json")).out)
+    assert (shown["handle"], shown["tool_calls"][-1]["name"]) == (found["handle"], "present_files")
+    exported = await piped("jobs", "export", found["handle"], "--out-dir", str(tmp_path), *flags)
+    assert exported.out == (tmp_path / "conversation.md").read_bytes() and (tmp_path / "a.md").read_text() == "A"
+    async with on_terminal("ask", *flags, "--last", "/transcript") as terminal:
+        assert await terminal.ended() == 0
+    assert "END" in terminal.text and not CONTROLS.findall(terminal.text)
+    assert b"erased" in (await piped("jobs", "delete", "k", *flags)).out
+    assert b"merger" not in (state / "history.jsonl").read_bytes()
+    assert len(json.loads((await piped("jobs", *flags, "--json")).out)) == 1
+    for bad in ["show", "k"], ["delete", "h1_x"], ["--since", "soon"]:
+        ran = await piped("jobs", *bad, *flags)
+        assert ran.code and not ran.out
+
+
+async def test_ask_says_that_a_report_is_early(standin, embed_host):
+    ask = ["ask", *flags_of(await embed_host(standin)), "--budget", "700", "--wrap-up", ENDLESS]
+    plain, records = await asyncio.gather(piped(*ask), piped(*ask, "--json"))
+    assert (plain.code, plain.out.strip(), "stop_reason: budget" in plain.err) == (0, b"The report.", True)
+    assert records.records[-1]["stop_reason"] == "budget"
 
 
 async def test_an_operator_sees_and_stops_anyone_s_job_and_others_only_their_own(standin, embed_host, signing_nats):

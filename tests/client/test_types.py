@@ -12,7 +12,7 @@ from typing import assert_type
 
 from pydantic import BaseModel, JsonValue
 
-from cosmo_deerflow import BridgeError, Client, DeerFlowAxon, Job, JobResult
+from cosmo_deerflow import BridgeError, Client, DeerFlowAxon, Job, JobResult, SyncClient
 from cosmo_deerflow import Clinet  # attr-defined
 
 
@@ -35,6 +35,10 @@ async def main() -> None:
         job = await deerflow.start("hi", key="k", output=list[Company])
         assert_type(await job.result(), JobResult[list[Company]])
         assert_type(deerflow.job(job.handle), Job[JsonValue])
+    with SyncClient.connect() as plain:
+        assert_type(plain.run("hi", output=Company).data, Company)
+        assert_type(plain.start("hi").result().files["a"].read(), bytes)
+        plain.jobs(state="done")  # arg-type
     if BridgeError("").code == "BUSSY":  # comparison-overlap
         pass
 """

@@ -94,9 +94,10 @@ class Command(Child):
 
     def __init__(self, *args, **options):
         super().__init__(sys.executable, "-m", "cosmo_deerflow", *args, **options)
+        self._has_neuron = args[:1] == ("start",) and "--namespace" in args
 
     def ready(self):
-        self.wait_for("serving|standing by")
+        self.wait_for("serving the Neuron|standing by" if self._has_neuron else "serving|standing by")
         return self
 
 

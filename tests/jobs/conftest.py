@@ -11,6 +11,7 @@ from cosmo_deerflow import DeerFlowNeuron
 from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.gateways import GatewayAt
+from tests.harness.proxy import Fault, Proxy
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +79,15 @@ class Replica:
     async def jobs(self, **page):
         return (await self.ok(action="list", **page))["meta"]["jobs"]
 
+    async def status(self, started):
+        return (await self.ok(action="status", handle=started["handle"]))["meta"]["job"]
+
+    async def until_calls(self, started, count):
+        """Waits until that many of the job's tool calls have their results."""
+        async with asyncio.timeout(45):
+            while sum(call["is_error"] is not None for call in (await self.status(started))["tool_calls"]) < count:
+                await asyncio.sleep(0.05)
+
     async def until_state(self, job_id, state):
         async with asyncio.timeout(45):
             while not (found := [job for job in await self.jobs() if (job["id"], job["state"]) == (job_id, state)]):
@@ -104,6 +114,26 @@ async def replica(scope, job_store):
         yield start
 
 
+@pytest.fixture
+async def doomed(either, replica, monkeypatch):
+    """A host, and a way to cut it off from the Gateway and the store for good: to other hosts that is its death."""
+    monkeypatch.setattr("cosmo_deerflow.jobs.leases.PATIENCE_S", 0)
+    async with Proxy(either.url) as proxy:
+
+        async def start(**settings):
+            async def die(*, cut=True):
+                host.lose_store()
+                proxy.choose = lambda request: Fault(forward=False)
+                if cut:
+                    await proxy.cut_all()
+
+            host = await replica(either, deerflow_url=proxy.url, **settings)
+            host.die, host.proxy = die, proxy
+            return host
+
+        yield start
+
+
 async def runs_in(gateway, thread_id):
     """The thread's runs, oldest first."""
     return (await asyncio.to_thread(gateway.call, "GET", f"/api/threads/{thread_id}/runs")).json()[::-1]
@@ -117,6 +147,10 @@ def note(number, **reply):
     """A reply that makes one tool call."""
     arguments = {"description": "note", "path": f"/mnt/user-data/workspace/n{number}.txt", "content": "x"}
     return {"calls": [["write_file", arguments]], **reply}
+
+
+STALLED = {"text": "Too late.", "sleep": 40, "if_told": "The report."}
+ENDLESS = play(*(note(number, sleep=0.25, if_told="The report.") for number in range(45)))
 
 
 def copy_of(request, job_store):

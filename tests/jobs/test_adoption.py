@@ -10,26 +10,6 @@ from tests.jobs.conftest import contents, note, play
 pytestmark = pytest.mark.usefixtures("short_leases")
 
 
-@pytest.fixture
-async def doomed(either, replica, monkeypatch):
-    """A host, and a way to cut it off from the Gateway and the store for good: to other hosts that is its death."""
-    monkeypatch.setattr("cosmo_deerflow.jobs.leases.PATIENCE_S", 0)
-    async with Proxy(either.url) as proxy:
-
-        async def start(**settings):
-            async def die(*, cut=True):
-                host.lose_store()
-                proxy.choose = lambda request: Fault(forward=False)
-                if cut:
-                    await proxy.cut_all()
-
-            host = await replica(either, deerflow_url=proxy.url, **settings)
-            host.die, host.proxy = die, proxy
-            return host
-
-        yield start
-
-
 async def test_a_host_that_ends_hands_over_and_the_tokens_count_once(gateway, replica):
     old, new = await replica(gateway), await replica(gateway)
     started = await old.detach(play(note(1), {"text": "Done.", "sleep": 2}))

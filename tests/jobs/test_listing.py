@@ -1,6 +1,10 @@
-from datetime import datetime
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
 
 from tests.harness.callers import words
+from tests.jobs.conftest import play
 
 
 async def test_jobs_are_listed_with_the_most_recently_active_first(gateway, replica):
@@ -33,3 +37,37 @@ async def test_a_page_costs_deerflow_nothing(standin, replica):
     assert [job["id"] for job in await host.jobs(limit=5)] == ids[::-1][:5]
     assert [job["id"] for job in await host.jobs(offset=9)] == ids[::-1][9:]
     assert standin.requests.total() == before
+
+
+async def test_a_list_is_filtered_by_state_time_and_text(standin, replica):
+    host = await replica(standin)
+    done = (await host.ok("Die STRASSE  zum\n\uff23afé, 100% of 市场", key="q3/Acme"))["meta"]
+    await asyncio.sleep(0.05)
+    between = datetime.now(UTC).isoformat()
+    failed, running = await host("Acme's \\ fall @fail 401"), await host.detach(play({"sleep": 30}))
+    await host.ok("only Europe", action="steer", handle=running["handle"])
+    names = {done["job_id"]: "done", (await host.status(failed))["id"]: "failed", running["job_id"]: "running"}
+    for filters, expected in [
+        ({"state": "FAILED"}, "failed"),
+        ({"since": between}, "running failed"),
+        ({"since": "7d"}, "running failed done"),
+        ({"since": "2999-01-01"}, ""),
+        ({"search": "acme"}, "failed done"),
+        ({"search": "acme", "state": "completed"}, "done"),
+        ({"search": "acme", "offset": 1}, "done"),
+        ({"search": "straße zum café"}, "done"),
+        ({"search": "市场"}, "done"),
+        ({"search": "%"}, "done"),
+        ({"search": "_"}, ""),
+        ({"search": "'s \\"}, "failed"),
+        ({"search": "europe"}, "running"),
+    ]:
+        assert " ".join(names[job["id"]] for job in await host.jobs(**filters)) == expected, filters
+
+
+@pytest.mark.parametrize(
+    "filters", [{"state": "done"}, {"since": "last week"}, {"since": 5}, {"search": " "}, {"search": "x" * 2000}]
+)
+async def test_a_bad_filter_is_named(standin, replica, filters):
+    error = await (await replica(standin))(action="list", **filters)
+    assert (error["code"], *filters) == ("BAD_INPUT", next(name for name in filters if name in error["message"]))

@@ -69,8 +69,8 @@ async def test_a_conversation_that_is_used_while_retention_looks_at_it_is_kept(s
     host = await replica(standin)
     thread_id = (await host.ok("first", conversation="case"))["meta"]["thread_id"]
     await asyncio.sleep(0.3)
-    chores, looked = host.neuron.service._chores, []
-    last_active = chores._last_active
+    eraser, looked = host.neuron.service.eraser, []
+    last_active = eraser._last_active
 
     async def used_just_after(conversation):
         looked.append(await last_active(conversation))
@@ -78,8 +78,8 @@ async def test_a_conversation_that_is_used_while_retention_looks_at_it_is_kept(s
             await host.ok("second", conversation="case")
         return looked[-1]
 
-    chores._last_active = used_just_after
-    await chores.delete_idle(0.2)
+    eraser._last_active = used_just_after
+    await eraser.delete_idle(0.2)
     assert (list(standin.threads), len(await host.jobs()), len(looked)) == ([thread_id], 2, 1)
 
 

@@ -246,3 +246,13 @@ async def test_runs_under_way_outlive_a_restart_of_postgres(standin, embed_host)
             assert [(await task).answer for _, task in runs] == [words(10), words(40)]
         assert (len(standin.runs), host.log.count("outcome=answer")) == (2, 2)
         await host.stop()
+
+
+async def test_a_write_does_not_wait_for_a_search(job_store):
+    store, numbers = await opened(job_store), "SELECT 1 UNION ALL SELECT n + 1 FROM many WHERE n < 3000000"
+    count = query(f"WITH RECURSIVE many (n) AS ({numbers}) SELECT count(*) FROM many")
+    searching = asyncio.create_task(store.database.scan(count))
+    await asyncio.sleep(0.02)
+    await store.add(new_job("j"), None)
+    assert not searching.done() and (await searching)[0][0] == 3_000_000
+    await store.database.aclose()

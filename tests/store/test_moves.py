@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from cosmo_deerflow.model import jobs
 from cosmo_deerflow.model.jobs import Failure, Progress, Refused
 from cosmo_deerflow.model.requests import Caller
+from cosmo_deerflow.model.steering import Steering
 from cosmo_deerflow.model.stored import Prompt
 from cosmo_deerflow.store.backlog import Backlog
 from cosmo_deerflow.store.database import query
@@ -44,6 +45,9 @@ def changes_for(job, tokens, error):
         "running": [*go_on, progress] if job.run_id else [start, start, jobs.Send(job.run), jobs.Undo()],
     }.get(job.state, reopen)
     others = [jobs.Stop(), jobs.Stop(jobs.MOVED_ON, "input_required"), jobs.Release(), adopt, adopt, jobs.Follow()]
+    others += [jobs.Steer(Steering(f"words {tokens}"))]
+    if job.untold and not job.run_id:
+        likely += [jobs.Start(start.run_id, replace(job.run, told=len(job.steers)))] * 2
     return [*likely * 4, *others, jobs.Stray(f"late {tokens}", Usage(total_tokens=7)), *go_on, *reopen, start]
 
 
@@ -72,7 +76,7 @@ class Hosts:
         if movable := [job for job in known if (job.state in TABLE and not job.successor) or random.random() < 0.05]:
             job, store = random.choice(movable), random.choice(self.stores)
             change = random.choice(changes_for(job, random.randrange(500), random.choice(ERRORS)))
-            by = None if isinstance(change, jobs.Stop | jobs.Follow | jobs.Stray) else job.owner
+            by = None if isinstance(change, jobs.Stop | jobs.Follow | jobs.Stray | jobs.Steer) else job.owner
             if isinstance(change, jobs.Reopen | jobs.Adopt) or (isinstance(change, jobs.Begin) and not by):
                 by = f"lease {next(self.numbers)}"
             self.decide(partial(store.update, job, change, by, max_runs=MAX_RUNS), change, by)
@@ -113,6 +117,9 @@ class Hosts:
             assert move[0] == move[1] or move[1] in TABLE.get(move[0], ()), (old, change)
         if old and new:
             assert new.total_usage.total_tokens >= old.total_usage.total_tokens and new.version == old.version + 1
+            assert new.steers[: len(old.steers)] == old.steers
+        if new and new.state == "completed" and old.state == "running" and not old.stop:
+            assert not new.untold
         if old and old.state == "running" and old.owner != by:  # all that anyone but its owner can do
             kept = {"owner": old.owner, "sent": old.sent} if had_lapsed and isinstance(change, jobs.Adopt) else {}
             assert (replace(new, **kept).owner, new.state, new.run_id) == (old.owner, "running", old.run_id)

@@ -96,7 +96,7 @@ class AgentCall(Call):
         for attachment in (stream.query and stream.query.attachments) or []:
             data = decoded("file", attachment.content)
             files.append(File(attachment.filename, len(data), data))
-        await self._save(map(ResultFile, files))
+        await self._save(map(ResultFile.of, files))
 
 
 def _left_out(meta: JsonValue) -> list[str]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rich.segment import SegmentLines
 from rich.text import Text
 
 from cosmo_deerflow.cli.terminal import lines
@@ -16,16 +17,31 @@ from cosmo_deerflow.cli.terminal.job_call import JobCall
 from cosmo_deerflow.cli.terminal.keyboard import without_echo
 from cosmo_deerflow.cli.terminal.lifetime import Interrupts, run_call
 from cosmo_deerflow.cli.terminal.listing import OPEN_STATES, list_jobs, print_table
+from cosmo_deerflow.cli.terminal.markdown import MarkdownStream
 from cosmo_deerflow.cli.terminal.output import Output, View, logging_to
 from cosmo_deerflow.cli.terminal.peer import Peer
 from cosmo_deerflow.cli.terminal.prompts import Choices
+from cosmo_deerflow.cli.terminal.steerer import Steerer
+from cosmo_deerflow.client.transport import expect
 from cosmo_deerflow.client.uploads import checked_uploads
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.ids import is_handle
-from cosmo_deerflow.model.requests import JobRef, PlainRequest, Reply, Request, ResultRequest, RunRequest
+from cosmo_deerflow.model.requests import (
+    DeleteRequest,
+    JobRef,
+    ListRequest,
+    PlainRequest,
+    Reply,
+    Request,
+    ResultRequest,
+    RunRequest,
+    TranscriptRequest,
+)
+from cosmo_deerflow.model.results import Transcript
 from cosmo_deerflow.synadia.commands import USAGE, read_command
 
 LISTED_JOBS = 10
+SHOWN_JOBS, SHOWN_LINES = 3, 200  # of a conversation that is gone on with
 _STICKY = {"mode": "mode", "model": "model", "assistant": "assistant", "budget": "token_budget"}
 _OWN = {
     "attach": ("/attach PATH...", "send these files with the next prompt; alone, drop them"),
@@ -37,7 +53,8 @@ _OWN = {
 COMMANDS = {name: usage for name, usage in USAGE.items() if name not in ("list", "file")} | _OWN
 _KEYS = (
     "/mode, /model, /assistant and /budget with no PROMPT hold for the rest of the chat.\n"
-    "Tab completes commands and skills. Alt-Enter starts a new line. Ctrl-C stops the run."
+    "Tab completes commands and skills. Alt-Enter starts a new line. Ctrl-C stops the run.\n"
+    "A line typed during a run steers it, and /finish there has it write up what it has."
 )
 
 
@@ -50,6 +67,8 @@ class Conversation:
         self._files = files
         self._out_dir = out_dir
         self._asking: str | None = None  # the handle of a job whose question was shown, and left open
+        self._draft = ""  # what was typed during a run, and was not sent
+        self._handle: str | None = None  # of the conversation's latest job
         self._console = View().console
         self._interrupts = Interrupts()
         self._meanings = {name: meaning for name, (_, meaning) in COMMANDS.items()}
@@ -65,11 +84,14 @@ class Conversation:
             if last:
                 self._note(f"Going on from: {last.title or last.handle}")
                 self.choices = replace(self.choices, conversation=last.conversation)
-                if last.state in OPEN_STATES:
-                    await self._send(ResultRequest(JobRef(last.handle)))
+            if self.choices.conversation:
+                await self._show_last_turns(self.choices.conversation)
+            if last and last.state in OPEN_STATES:
+                await self._send(ResultRequest(JobRef(last.handle)))
             while not self._interrupts.is_terminated:
                 self._interrupts.reset()
-                typing = asyncio.create_task(self._editor.prompt(self._label()))
+                draft, self._draft = self._draft, ""
+                typing = asyncio.create_task(self._editor.prompt(self._label(), draft))
                 if not await self._interrupts.race(typing):
                     await asyncio.wait([typing])
                 elif typed := typing.result().strip():
@@ -84,6 +106,13 @@ class Conversation:
             skills.cancel()
         return not self._interrupts.is_terminated
 
+    async def _show_last_turns(self, conversation: str) -> None:
+        with suppress(BridgeError):  # it is new, or the first prompt will say what is wrong
+            request = TranscriptRequest(JobRef(), limit=SHOWN_JOBS, conversation=conversation)
+            text = MarkdownStream(self._console)
+            text.add(expect(Transcript, await self._peer.client.request(request)).text)
+            self._console.print(SegmentLines(text.take_all()[-SHOWN_LINES:], new_lines=True))
+
     async def _learn_skills(self) -> None:
         with suppress(BridgeError):  # the first prompt will say what is wrong
             self._meanings |= {**await self._peer.client.skills(), **self._meanings}
@@ -97,23 +126,28 @@ class Conversation:
             case ["/quit" | "/exit"]:
                 raise EOFError
             case ["/help"]:
-                listed = "\n".join(f"{usage:32}{meaning}" for usage, meaning in COMMANDS.values())
+                listed = "\n".join(f"{usage:31} {meaning}" for usage, meaning in COMMANDS.values())
                 self._console.print(Text(f"{listed}\n\n{_KEYS}"))
             case ["/jobs" | "/list"]:
-                print_table(self._console, await list_jobs(self._peer, 0, LISTED_JOBS))
+                print_table(self._console, await list_jobs(self._peer, ListRequest(0, LISTED_JOBS)))
             case ["/attach" | "/file" as command, *rest] if not (rest and is_handle(rest[0])):
                 self._attach(typed.removeprefix(command).strip())
             case ["/new"]:
                 with suppress(BadInput):  # only a named session's conversation is the host's to move
                     await self._peer.client.request(PlainRequest("new"))
-                self.choices, self._asking = replace(self.choices, conversation=None), None
-                self._note("The next prompt starts a new conversation.")
+                self._start_afresh()
+            case ["/status" | "/transcript" | "/delete" as command] if self._handle:
+                await self._prompt(f"{command} {self._handle}")
             case [command, value] if command[:1] == "/" and (name := _STICKY.get(command[1:])):
                 chosen = getattr(read_command(f"{typed} prompt", signed=True), name)
                 self.choices = replace(self.choices, **{name: chosen})
                 self._note(f"From now on the {command[1:]} is {value}.")
             case _:
                 await self._prompt(typed)
+
+    def _start_afresh(self) -> None:
+        self.choices, self._asking, self._handle = replace(self.choices, conversation=None), None, None
+        self._note("The next prompt starts a new conversation.")
 
     def _attach(self, names: str) -> None:
         try:
@@ -146,17 +180,22 @@ class Conversation:
         async def made() -> Call:
             return call
 
+        typing = Steerer(call, output, self._interrupts.press)
         try:
             with logging_to(output), without_echo():
-                end = await run_call(made, output, self._interrupts)
+                async with typing:
+                    end = await run_call(made, output, self._interrupts)
         finally:
             view.screen.close()
         output.show(end)
+        self._draft = typing.unsent
+        if isinstance(request, DeleteRequest) and end.outcome == "answer" and request.job.handle == self._handle:
+            self._start_afresh()
         if files and end.handle and end.outcome != "refused":
             self._files = ()
         if end.conversation and end.outcome not in ("detached", "refused"):
             self.choices = replace(self.choices, conversation=end.conversation)
-            self._asking = end.handle if end.outcome == "question" else None
+            self._handle, self._asking = end.handle, end.handle if end.outcome == "question" else None
 
     def _note(self, text: str, style: str = "dim") -> None:
         self._console.print(lines.note(text, style))

@@ -82,11 +82,11 @@ class Editor(Keyboard):
         super().discard_typed()
         clear_typeahead(self._prompts.input)
 
-    async def prompt(self, label: str) -> str:
+    async def prompt(self, label: str, draft: str = "") -> str:
         """The next prompt; nothing after Ctrl-C. Raises EOFError at Ctrl-D."""
         try:
             message = [("ansibrightblack", escape_controls(label)), ("bold ansicyan", "> ")]
-            return await self._prompts.prompt_async([*message], handle_sigint=False)
+            return await self._prompts.prompt_async([*message], default=draft, handle_sigint=False)
         except KeyboardInterrupt:
             return ""
 

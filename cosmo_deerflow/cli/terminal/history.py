@@ -1,8 +1,10 @@
 """What `ask` and `chat` remember for an OS user: its jobs, and what it typed. Handles are secrets, so it is private."""
 
+import codecs
 import fcntl
 import logging
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -101,6 +103,26 @@ class HistoryFile(Generic[E]):
         except OSError as error:
             log.warning("The history %s cannot be written: %s", self.path, error.strerror)
 
+    def remove(self, is_unwanted: Callable[[E], bool]) -> None:
+        """Lines that cannot be read stay."""
+
+        def stays(line: bytes) -> bool:
+            try:
+                return not is_unwanted(self._kind.model_validate_json(line.removeprefix(codecs.BOM_UTF8)))
+            except ValidationError:
+                return True
+
+        try:
+            with self.path.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                kept = b"".join(line for line in file if stays(line))
+                file.seek(0)
+                file.truncate(file.write(kept))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            log.warning("The history %s cannot be written: %s", self.path, error.strerror)
+
     def read(self) -> list[E]:
         try:
             with self.path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -136,6 +158,9 @@ class JobHistory:
 
     def save(self, entry: JobEntry) -> None:
         self._file.add(entry)
+
+    def forget(self, conversation: str | None) -> None:
+        self._file.remove(lambda entry: (entry.agent, entry.conversation) == (self.address, conversation))
 
     def jobs(self) -> list[JobEntry]:
         """The most recently active first."""

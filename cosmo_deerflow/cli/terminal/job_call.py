@@ -1,7 +1,7 @@
 """A request to DeerFlow, made with `Client`, and kept in the history."""
 
 from collections.abc import Awaitable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -17,10 +17,18 @@ from cosmo_deerflow.client.follower import BREAKS
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, one_line
 from cosmo_deerflow.model import events, json_text, questions
 from cosmo_deerflow.model.files import File
-from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.questions import Question
-from cosmo_deerflow.model.requests import JobRef, Request, ResultRequest, RunRequest, StopRequest
+from cosmo_deerflow.model.requests import (
+    DeleteRequest,
+    JobRef,
+    JobRequest,
+    Request,
+    ResultRequest,
+    RunRequest,
+    StopRequest,
+)
 from cosmo_deerflow.model.results import FilePiece, JobState
+from cosmo_deerflow.model.steering import early_note
 from cosmo_deerflow.synapse.outputs import write_result
 from cosmo_deerflow.usage import Usage
 
@@ -73,6 +81,11 @@ class JobCall(Call):
         except BridgeError as error:
             return await self._failed(error)
 
+    @property
+    def running(self) -> Job[JsonValue] | None:
+        """The job that this follows, once it has a handle and while it does not ask."""
+        return self._job if self._job and self._job.handle and self.stage is Stage.SENT else None
+
     async def stop(self) -> End:
         job = self._job
         if self.stage is Stage.UNSENT or job is None:
@@ -112,6 +125,7 @@ class JobCall(Call):
             key=request.key,
             token_budget=request.token_budget,
             output_schema=request.output_schema,
+            wrap_up=request.wrap_up,
             detach=request.detach,
             withdraws=True,
             on_event=self._show,
@@ -124,9 +138,8 @@ class JobCall(Call):
         return self._end("detached", resumable=True)
 
     def _find(self, ref: JobRef) -> Job[JsonValue]:
-        self._entry = entry = self._history.find(ref.handle, ref.key)
-        handle = entry.handle if entry and is_job_id(ref.handle or "") else ref.handle
-        self._job = self._client.job(handle, key=ref.key, on_event=self._show)
+        self._entry = self._history.find(ref.handle, ref.key)
+        self._job = self._client.job(self._peer.known(ref).handle, key=ref.key, on_event=self._show)
         self.stage = Stage.SENT
         return self._job
 
@@ -165,12 +178,15 @@ class JobCall(Call):
         await self._deliver(result)
         for question in result.unanswered_questions if result.has_data else ():
             self._show(events.Status(questions.unanswered_note([question]).strip()))
+        if result.stop_reason:
+            self._show(events.Status(early_note(result.stop_reason)))
         if result.missing_files:
             reason = f"The answer is not whole: it presents {', '.join(result.missing_files)}, which DeerFlow lacks"
             end = self._end("failed", one_line(reason), result.usage)
             end.code, end.partial = "INCOMPLETE", answer or None
             return end
         end = self._end("answer", usage=result.usage)
+        end.stop_reason = result.stop_reason
         end.answer, end.sources = answer, [records.Source(**asdict(source)) for source in result.sources] or None
         return end
 
@@ -184,10 +200,14 @@ class JobCall(Call):
         self.stage = Stage.SENT
         if isinstance(request, StopRequest):
             return "The run is stopped." if await self._peer.stop(request.job) else "The run had already finished."
+        if isinstance(request, DeleteRequest):
+            return await self._peer.delete(request.job)
+        if isinstance(request, JobRequest):
+            request = replace(request, job=self._peer.known(request.job))
         result = await self._client.request(request)
         if isinstance(result, FilePiece):
             data = result.file.data or b""
-            await self._save([ResultFile(File(result.file.filename, len(data), data))])
+            await self._save([ResultFile.of(File(result.file.filename, len(data), data))])
         return str(write_result(result)["response"])
 
     async def _failed(self, error: BridgeError) -> End:

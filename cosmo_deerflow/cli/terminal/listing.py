@@ -9,57 +9,53 @@ from rich.console import Console
 from rich.text import Text
 
 from cosmo_deerflow.cli.terminal.escape import escape_line
-from cosmo_deerflow.cli.terminal.history import JobEntry, now, state_after
+from cosmo_deerflow.cli.terminal.history import JobEntry, now
 from cosmo_deerflow.cli.terminal.peer import Peer
-from cosmo_deerflow.client import InputRequired, JobProgress
-from cosmo_deerflow.errors import BridgeError, one_line
-from cosmo_deerflow.model import events
-from cosmo_deerflow.model.results import JobInfo
+from cosmo_deerflow.client.transport import expect
+from cosmo_deerflow.errors import BridgeError, NotFound, one_line
+from cosmo_deerflow.model import times
+from cosmo_deerflow.model.requests import ListRequest
+from cosmo_deerflow.model.results import JobInfo, JobPage
 
-LOOK_S = 0.5  # at a job under way, for its state and its tokens
 OPEN_STATES = ("queued", "running", "input_required")
 KEY_CHARS = 24
 _STYLES = {"completed": "green", "running": "cyan", "queued": "cyan", "input_required": "yellow", "failed": "red"}
 
 
-async def list_jobs(peer: Peer, offset: int, limit: int) -> list[JobInfo]:
+async def list_jobs(peer: Peer, request: ListRequest) -> list[JobInfo]:
     if peer.agent.sender:
-        return await peer.client.jobs(offset=offset, limit=limit)
-    page = peer.history.jobs()[offset : offset + limit]
-    return list(map(_info, await asyncio.gather(*(refreshed(peer, entry) for entry in page))))
+        return list(expect(JobPage, await peer.client.request(request)).jobs)
+    since = 0 if request.since is None else times.since(request.since, now().timestamp())
+    wanted, end = (request.search or "").casefold(), request.offset + request.limit
+    entries = [
+        entry
+        for entry in peer.history.jobs()
+        if entry.updated_at.timestamp() >= since and wanted in f"{entry.title}\n{entry.key or ''}".casefold()
+    ]
+    entries = await asyncio.gather(*(refreshed(peer, entry) for entry in entries[: None if request.state else end]))
+    return [_info(entry) for entry in entries if request.state in (None, entry.state)][request.offset : end]
 
 
 async def refreshed(peer: Peer, entry: JobEntry) -> JobEntry:
     """`entry` as its job now stands. A question that is found here has not been shown, so it is not kept."""
     if entry.state not in OPEN_STATES:
         return entry
-    seen = entry
-
-    def on_event(event: JobProgress) -> None:
-        nonlocal seen
-        if isinstance(event, events.Queued | events.RunStarted):
-            seen = seen.now_in("queued" if isinstance(event, events.Queued) else "running", None)
-        elif isinstance(event, events.UsageUpdate):
-            seen = seen.now_in(seen.state, event.usage)
-
     try:
-        job = peer.client.job(entry.handle, on_event=on_event)
-        result = await asyncio.wait_for(job.result(), LOOK_S if await job.is_under_way() else None)
-        seen = seen.now_in("completed", result.usage)
-    except TimeoutError:
-        return seen if seen.state != "input_required" else seen.now_in("running", None)
-    except BridgeError as error:
-        state = state_after(error)
-        if state is None or (isinstance(error, InputRequired) and error.run_id == entry.run_id):
+        status = await peer.client.job(entry.handle).status()
+        if status.state == "input_required" and status.run_id == entry.run_id:
             return entry
-        seen = seen.now_in(state, error.usage)
-    peer.history.save(seen)
+        seen = entry.now_in(status.state, status.usage)
+    except NotFound:
+        seen = entry.now_in("expired", None)
+    except BridgeError:
+        return entry
+    if seen.state not in ("queued", "running"):
+        peer.history.save(seen)
     return seen
 
 
 def _info(entry: JobEntry) -> JobInfo:
-    times = (time.isoformat(timespec="seconds") for time in (entry.created_at, entry.updated_at))
-    created_at, updated_at = times
+    created_at, updated_at = (time.isoformat(timespec="seconds") for time in (entry.created_at, entry.updated_at))
     names = entry.key, entry.handle, entry.conversation, entry.title
     return JobInfo(entry.id, entry.state, created_at, updated_at, entry.tokens, None, *names)
 

@@ -43,6 +43,7 @@ _OPTIONS = (
     click.option(
         "--budget", "token_budget", type=click.IntRange(min=1), metavar="TOKENS", help="Cancel a job that uses more."
     ),
+    click.option("--wrap-up", is_flag=True, help="Write up what it has before the budget or the time is spent."),
     click.option(
         "--continue",
         "--conversation",

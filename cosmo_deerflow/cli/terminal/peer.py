@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pydantic import JsonValue
+
 from cosmo_deerflow.cli.flags import setting_flags
 from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
 from cosmo_deerflow.cli.terminal.output import COMMAND
-from cosmo_deerflow.client import Client, StopResult
+from cosmo_deerflow.client import Client, Job, StopResult
 from cosmo_deerflow.client.nats import NatsTransport
-from cosmo_deerflow.errors import BadInput, NotFound
+from cosmo_deerflow.errors import BadInput
+from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.requests import JobRef
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.synadia.remote import RemoteAgent
@@ -43,15 +46,21 @@ class Peer:
         agent = await transport.agent()
         return cls(agent, Client(transport), JobHistory(agent.address))
 
-    async def stop(self, ref: JobRef) -> StopResult:
+    def known(self, ref: JobRef) -> JobRef:
         """The host knows the job of an unsigned request only by its handle, which the history has for its id."""
-        entry = self.history.find(ref.handle, ref.key)
-        try:
-            stopped = await self.client.job(ref.handle, key=ref.key).stop()
-        except NotFound:
-            if not (entry and ref.handle == entry.id != entry.handle):
-                raise
-            stopped = await self.client.job(entry.handle).stop()
+        entry = self.history.find(ref.handle) if is_job_id(ref.handle or "") and not self.agent.sender else None
+        return JobRef(entry.handle) if entry else ref
+
+    def job(self, ref: JobRef) -> Job[JsonValue]:
+        return self.client.job((ref := self.known(ref)).handle, key=ref.key)
+
+    async def delete(self, ref: JobRef) -> str:
+        said = await (job := self.job(ref)).delete()
+        self.history.forget(job.conversation)
+        return said
+
+    async def stop(self, ref: JobRef) -> StopResult:
+        entry, stopped = self.history.find(ref.handle, ref.key), await self.job(ref).stop()
         if stopped and entry:
             self.history.save(entry.now_in("cancelled", stopped.usage))
         return stopped

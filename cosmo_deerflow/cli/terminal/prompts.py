@@ -27,6 +27,7 @@ class Choices:
     key: str | None = None
     token_budget: int | None = None
     output_schema: Schema | None = None
+    wrap_up: bool = False
     detach: bool = False
 
     def given(self) -> list[str]:

@@ -209,6 +209,7 @@ class End(_Record):
     resumable: bool = False  # `--result` has more to give
     code: str | None = Field(default=None, exclude_if=_is_none)
     partial: str | None = Field(default=None, exclude_if=_is_none)  # what a failed job wrote, which is no answer
+    stop_reason: str | None = Field(default=None, exclude_if=_is_none)
     sources: list[Source] | None = Field(default=None, exclude_if=_is_none)
 
 

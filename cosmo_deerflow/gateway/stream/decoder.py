@@ -56,6 +56,10 @@ class UsageCounter:
         return sum(self._lead.values(), Usage())
 
     @property
+    def lead_calls(self) -> list[Usage]:
+        return list(self._lead.values())
+
+    @property
     def total(self) -> Usage:
         subagents = (usage for task, usage in self._subagents.items() if task not in self._included)
         return max(self.listed, sum(subagents, self.lead), key=_total)
