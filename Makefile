@@ -18,7 +18,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Many container images set this, and then each process that a test starts compiles what has changed again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-store lock uv nats-server
+.PHONY: demo test test-all lint bench bench-store bench-evidence lock uv nats-server
 
 demo: $(INSTALLED) nats-server
 	$(BIN)/cosmo-deerflow demo $(ARGS)
@@ -41,6 +41,9 @@ bench: $(INSTALLED) nats-server
 
 bench-store: $(INSTALLED) nats-server
 	$(BIN)/python -m benchmarks.store $(ARGS)
+
+bench-evidence: $(INSTALLED)
+	$(BIN)/python -m benchmarks.evidence $(ARGS)
 
 # Keeps the pins that still fit; `make lock ARGS=--upgrade` moves them all.
 lock: uv

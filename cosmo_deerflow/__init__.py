@@ -10,6 +10,7 @@ __all__ = [
     "DeerFlowAxon",
     "DeerFlowNeuron",
     "ErrorCode",
+    "Evidence",
     "Host",
     "InputRequired",
     "Job",
@@ -55,7 +56,7 @@ if TYPE_CHECKING:
     from cosmo_deerflow.host.host import Host
     from cosmo_deerflow.model.questions import Question
     from cosmo_deerflow.model.requests import Mode
-    from cosmo_deerflow.model.results import JobInfo, JobStatus, Source
+    from cosmo_deerflow.model.results import Evidence, JobInfo, JobStatus, Source
     from cosmo_deerflow.synadia.attached import SynadiaAxon, SynadiaNeuron
     from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
     from cosmo_deerflow.usage import Usage
@@ -77,6 +78,7 @@ _HOMES = {
     "JobStatus": "model.results",
     "ErrorCode": "errors",
     "Host": "host.host",
+    "Evidence": "model.results",
     "JobInfo": "model.results",
     "Source": "model.results",
     "Mode": "model.requests",

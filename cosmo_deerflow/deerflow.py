@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from cosmonapse import Dendrite
+from cosmonapse import Dendrite, Synapse
 from cosmonapse.glia import current_caller_gate
 
 from cosmo_deerflow import __version__
@@ -42,6 +43,9 @@ from cosmo_deerflow.synapse.outputs import Json, read_result, write_error
 from cosmo_deerflow.synapse.policy import ToolGuard, ToolWatch
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_request, repaired
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, is_in_process, stated_limit
+
+if TYPE_CHECKING:
+    from cosmo_deerflow.tools.embedded import EmbeddedTools
 
 CAPABILITIES = ("research", "deerflow")
 
@@ -170,6 +174,7 @@ class DeerFlowNeuron(ServiceNeuron):
     ) -> None:
         self._settings = loaded = load_settings(settings, config_file)
         self._nats = NatsConnection(loaded)  # connects only for objects or the queue
+        self._tools: EmbeddedTools | None = None  # its DeerFlowAxon's
         self._runtime = Runtime(loaded, self._nats.connect)
         super().__init__(self._service(f"neuron.{scope}", scope), stated_limit(max_signal_bytes))
 
@@ -181,6 +186,9 @@ class DeerFlowNeuron(ServiceNeuron):
 
     async def aclose(self) -> None:
         """Afterwards it can serve again, as when its Dendrite is started a second time."""
+        if self._tools:  # the runs that drain may yet call them
+            await self.service.drain()
+            await self._tools.aclose()
         await super().aclose()
         await self._nats.aclose()
         self._runtime.reopen()
@@ -195,6 +203,7 @@ class DeerFlowAxon(StreamingAxon):
     Keywords that are settings go to the Neuron, and the rest, such as `glia`, to the Axon. Conversations, keys
     and handles belong to the namespace and the id, or else to all Axons and Neurons with the same `scope`.
     On a Synapse that other processes reach, it refuses prompts that would share the login's long-term memory.
+    With `tools`, it serves them to DeerFlow while its Dendrite runs, on that Dendrite's Synapse and namespace.
     """
 
     def __init__(
@@ -216,3 +225,12 @@ class DeerFlowAxon(StreamingAxon):
         private = not is_in_process(dendrite.synapse)
         self.neuron.service = self.neuron._service(scope, self._scope or dendrite.namespace, private=private)
         self._jobs = self.neuron.service
+        if self._synapse and self.neuron._settings.tools:
+            self._synapse.on_connect.insert(0, partial(self._serve_tools, self._synapse.inner, dendrite.namespace))
+
+    async def _serve_tools(self, synapse: Synapse, namespace: str) -> None:
+        from cosmo_deerflow.tools.embedded import EmbeddedTools
+
+        neuron = self.neuron
+        neuron._tools = EmbeddedTools(neuron._settings, neuron._nats, synapse, namespace)
+        await neuron._tools.start(neuron._runtime.database)

@@ -1,6 +1,7 @@
 """The manual's samples run, its commands parse, and its links lead somewhere."""
 
 import ast
+import asyncio
 import re
 import shlex
 
@@ -8,7 +9,7 @@ import pytest
 
 from cosmo_deerflow.cli.main import group
 from cosmo_deerflow.settings.loading import load_settings
-from tests.harness.processes import ROOT
+from tests.harness.processes import ROOT, free_port
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -27,10 +28,9 @@ async def test_a_python_sample_runs(code, standin, embed_host, nats_server, monk
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DEERFLOW_URL", standin.url)
     host = await embed_host(standin, owner="acme", namespace="dev", nats_url=nats_server.url)
-    program = compile(
-        code.replace("nats://127.0.0.1:4222", nats_server.url), "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    )
-    if running := eval(program, {}):
+    code = code.replace("nats://127.0.0.1:4222", nats_server.url).replace("8770", str(free_port()))
+    program = compile(code, "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if running := await asyncio.to_thread(eval, program, {}):  # one with no `await` would block the host
         await running
     await host.stop()
     printed = capsys.readouterr().out

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, get_args
 
 import click
 from synadia_ai.agents import Envelope
@@ -27,6 +27,7 @@ from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.ids import is_handle
 from cosmo_deerflow.model.requests import (
+    EvidenceMode,
     JobRef,
     JobRequest,
     Reply,
@@ -68,7 +69,7 @@ class Order:
         given = self.choices.given()
         if self.job or self.is_last or set(given) - set(_FOR_ANY_AGENT):
             why = "runs an older release" if peer.agent.is_deerflow else "is not DeerFlow"
-            flags = "--detach, --result, --continue, --last, --key, --budget, --wrap-up or --schema"
+            flags = "--detach, --result, --continue, --last, --key, --budget, --wrap-up, --schema or --evidence"
             raise BadInput(f"{peer.agent.address} {why}, so it has no {flags}")
         envelope = Envelope(prompt=self.prompt, **{name: getattr(self.choices, name) for name in given})
         return AgentCall(peer.agent, output, envelope, self.files, self.out_dir)
@@ -111,6 +112,11 @@ def _schema(ctx: click.Context, param: click.Parameter, value: str | None) -> Sc
 @click.option("--key", metavar="TEXT", callback=word, help="Name the job: asking again joins it, and pays nothing.")
 @click.option(
     "--schema", "output_schema", metavar="FILE|JSON", callback=_schema, help="Answer with JSON that fits this schema."
+)
+@click.option(
+    "--evidence",
+    type=click.Choice(get_args(EvidenceMode), case_sensitive=False),
+    help="With --schema: check a quote for each field.",
 )
 @click.option("--detach", is_flag=True, help="Print the job's handle at once, and leave it running.")
 @click.option(
@@ -181,7 +187,7 @@ def _named_job(result: str | None, choices: Choices, last: bool, *, has_prompt: 
     if (handle is None) == (choices.key is None):
         raise click.UsageError("--result needs a HANDLE or --key, and not both")
     if set(choices.given()) - {"key"}:
-        flags = "--continue, --detach, --mode, --model, --assistant, --budget, --wrap-up or --schema"
+        flags = "--continue, --detach, --mode, --model, --assistant, --budget, --wrap-up, --schema or --evidence"
         raise click.UsageError(f"--result, or --key with no PROMPT, cannot go with {flags}")
     return JobRef(handle, choices.key)
 

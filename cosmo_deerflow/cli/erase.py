@@ -1,7 +1,6 @@
 """`cosmo-deerflow erase`."""
 
 import asyncio
-import re
 import sys
 from contextlib import AsyncExitStack
 
@@ -17,19 +16,14 @@ from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.jobs.erasing import WHAT_STAYS
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.model.requests import Caller
-from cosmo_deerflow.settings.common import USER_KEY
-from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.loading import CALLER_NAMES, Settings
 
 
 def _caller(name: str, settings: Settings) -> Caller:
-    known = {name.casefold(): Caller(caller.key) for name, caller in settings.callers.items()}
-    known |= {caller.label: caller for caller in (Caller(), Caller(anonymous=True))}
-    if re.fullmatch(USER_KEY, name.upper()):
-        return Caller(name.upper())
-    if name.casefold() not in known:
-        hint = nearest(name, known) or ": give a name under [callers], a public NKey, `workflow` or `unsigned`"
+    if not (caller := settings.caller_named(name)):
+        hint = nearest(name, settings.callers) or f": {CALLER_NAMES}"
         raise click.UsageError(f"There is no caller {quoted(name)}{hint}")
-    return known[name.casefold()]
+    return caller
 
 
 async def _erase(settings: Settings, caller: Caller, user: str | None) -> int:

@@ -66,10 +66,6 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
             settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
             log.info("NATS is at %s and keeps its streams in %s", shown(url), store)
             log.info("stock tools need its URL with the token, which is in %s", url_file)
-        if settings.tools_port:  # up before DeerFlow's first run, and closed after the last has drained
-            from cosmo_deerflow.tools.server import serve_tools
-
-            await serve_tools(process)
         await Host(process).start(synadia=synadia, neuron=serves_neuron(settings, synadia=synadia))
         await process.wait()
 

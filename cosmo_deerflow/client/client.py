@@ -24,6 +24,7 @@ from cosmo_deerflow.client.uploads import FileInput, checked_uploads
 from cosmo_deerflow.errors import BadInput, BridgeError, nearest, quoted
 from cosmo_deerflow.model.requests import (
     DEFAULT_PAGE,
+    EvidenceMode,
     JobRef,
     JobRequest,
     ListRequest,
@@ -67,6 +68,7 @@ class PromptOptions(TypedDict, total=False):
     token_budget: int | None
     wrap_up: bool
     output_schema: Schema | None
+    evidence: EvidenceMode | None
     on_question: OnQuestion | None
     on_event: OnProgress | None
 
@@ -188,6 +190,7 @@ class Client:
             key=options.get("key"),
             token_budget=options.get("token_budget"),
             output_schema=options.get("output_schema") if schema is None else schema,
+            evidence=options.get("evidence"),
             wrap_up=options.get("wrap_up") or False,
             detach=detach,
         )

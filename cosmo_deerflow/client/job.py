@@ -315,4 +315,6 @@ class Job(Generic[T]):
             answer.data is not None,
             answer.unanswered,
             answer.stop_reason,
+            answer.evidence or (),
+            answer.tool_errors,
         )

@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from cosmo_deerflow.client.files import ResultFile
-from cosmo_deerflow.model.results import Source
+from cosmo_deerflow.model.results import Evidence, Source
 from cosmo_deerflow.model.steering import StopReason
 from cosmo_deerflow.usage import Usage
 
@@ -33,6 +33,8 @@ class JobResult(Generic[T, F]):
     has_data: bool = False  # tells `data` that is null from none
     unanswered_questions: tuple[str, ...] = ()  # the model asked them, and DeerFlow went on without a reply
     stop_reason: StopReason | None = None  # why it wrote up early
+    evidence: tuple[Evidence, ...] = ()
+    tool_errors: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         """All of it, with the name and size of each file."""

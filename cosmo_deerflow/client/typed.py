@@ -12,7 +12,7 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.client.results import JobResult, T
 from cosmo_deerflow.errors import one_line
 from cosmo_deerflow.model import ids, json_text
-from cosmo_deerflow.model.requests import RunRequest, Schema
+from cosmo_deerflow.model.requests import EvidenceMode, RunRequest, Schema
 from cosmo_deerflow.model.results import Answer, Data
 
 MAX_QUOTED_CHARS = 4000  # of the data that a follow-up is about
@@ -63,7 +63,15 @@ def repair_request(
         key=str(UUID(ids.digest("validate", answer.ids.handle), version=4)),  # as secret as the handle
         token_budget=left,
         output_schema=schema,
+        evidence=terms.evidence or _mode_of(answer),
     )
+
+
+def _mode_of(answer: Answer) -> EvidenceMode | None:
+    """For one who only collects a job: the strictest that it may have had."""
+    if answer.evidence is None:
+        return None
+    return "require" if all(entry.status == "quoted" for entry in answer.evidence) else "report"
 
 
 def merged(first: JobResult[None], repair: JobResult[T]) -> JobResult[T]:
@@ -76,6 +84,7 @@ def merged(first: JobResult[None], repair: JobResult[T]) -> JobResult[T]:
         usage=first.usage + repair.usage,
         files=files,
         stop_reason=first.stop_reason or repair.stop_reason,
+        tool_errors=tuple(dict.fromkeys(first.tool_errors + repair.tool_errors)),
         unanswered_questions=first.unanswered_questions + repair.unanswered_questions,
         missing_files=tuple(
             name for name in dict.fromkeys(first.missing_files + repair.missing_files) if name not in files

@@ -17,6 +17,7 @@ from cosmo_deerflow.gateway.scrub import scrub
 from cosmo_deerflow.gateway.stream import cuts
 from cosmo_deerflow.gateway.stream.decoder import Decoder, UsageCounter
 from cosmo_deerflow.gateway.stream.messages import RunMessages
+from cosmo_deerflow.gateway.stream.seen import Step
 from cosmo_deerflow.gateway.stream.sse import FrameReader
 from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
 from cosmo_deerflow.model.events import Emit, Event, Text
@@ -139,6 +140,9 @@ class Follower:
         """The normalised URLs that this turn's tools returned or fetched. 2.1 shows subagents' too."""
         return self._turn.seen.urls
 
+    def note_steps_in(self, steps: list[Step]) -> None:
+        self._turn.seen.steps = steps
+
     @property
     def files(self) -> tuple[str, ...]:
         """The paths that this turn has presented."""
@@ -234,7 +238,7 @@ class Follower:
                     events = decoder.feed(frames)
                     if when := throttle.next_read_at(clock(), len(data), in_message=decoder.in_message):
                         stream.pause_until(when)
-                    if events:
+                    if events or self._turn.seen.steps:  # a subagent's result is no event
                         await self._emit(events)
                     if decoder.ended:
                         return

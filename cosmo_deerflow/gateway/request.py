@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.gateway.wire import REJECTS, Checkpoint, JsonObject, RunInfo
+from cosmo_deerflow.gateway.wire import REJECTS, Checkpoint, JsonObject, Message, RunInfo
 from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.requests import ChatMessage, RunOptions
 
@@ -28,20 +28,46 @@ def run_body(
     unstored: Sequence[JsonValue] = (),
 ) -> dict[str, object]:
     """A run on `prompt`. `checkpoint` is where the thread stands, if it has had a run. `notes` are stored with
-    the message, and the model does not see them. `unstored` are an earlier request's messages, which come before it."""
+    the message, and the model does not see them. `unstored` are an earlier run's messages, which come before it."""
     notes = dict(notes or {})
     if uploads:  # without this, 2.1 does not tell the model about them
         files = (file for upload in uploads for file in (upload, upload.converted) if file)
         notes["files"] = [{"filename": file.filename, "size": file.size, "path": file.virtual_path} for file in files]
     message: JsonObject = {"type": "human", "content": prompt, **({"additional_kwargs": notes} if notes else {})}
-    again = [one | {"name": _STAYS_PUT} for one in unstored if isinstance(one, dict) and one.get("type") != "remove"]
+    kept = (one for one in unstored if isinstance(one, dict) and one.get("type") != "remove")
+    again = [one if one.get("type") == "tool" else one | {"name": _STAYS_PUT} for one in kept]
     messages: list[JsonValue] = [*_pinned(checkpoint), *map(_earlier, history), *again, message]
     return resume_body({"messages": messages}, options, metadata)
 
 
-def without(message_id: str) -> JsonValue:
-    """The `input` of a run that takes a message out of the thread, and goes on from those before it."""
-    return {"messages": [{"type": "remove", "id": message_id, "content": ""}]}
+def without(*message_ids: str) -> JsonValue:
+    """The `input` of a run that takes messages out of the thread, and goes on from those before them.
+
+    Each is written first: 2.1's state also shows what a cut step never stored, and to remove that breaks the thread.
+    """
+    return {"messages": [{"type": kind, "id": one, "content": ""} for kind in ("ai", "remove") for one in message_ids]}
+
+
+def beside_a_cut_call(messages: Sequence[Message]) -> list[Message]:
+    """The results of a last step that did not end. Only 2.1 shows them."""
+    at = max((at for at, message in enumerate(messages) if message.is_lead), default=0)
+    results = [message for message in messages[at:] if message.type == "tool"]
+    return results if results and len(results) < len(messages[at].tool_calls) else []
+
+
+def unstored_results(messages: Sequence[Message]) -> list[JsonValue]:
+    """Those as input, since a run drops them unless it is sent them."""
+    return [
+        {
+            "type": "tool",
+            "id": result.id,
+            "name": result.name,
+            "content": result.text,
+            "tool_call_id": result.tool_call_id,
+            "status": result.status or "success",
+        }
+        for result in beside_a_cut_call(messages)
+    ]
 
 
 def resume_body(input: JsonValue, options: RunOptions, metadata: Mapping[str, object]) -> dict[str, object]:

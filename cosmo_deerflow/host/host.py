@@ -87,8 +87,6 @@ class Host:
     ) -> AsyncIterator[Self]:
         """Serves within a program, and drains on the way out. It handles no signal, and sets up no logging."""
         loaded = load_settings(settings, config_file)
-        if loaded.tools_port:
-            raise BadSetting("tools_port is for the commands: run `cosmo-deerflow tools` beside this program")
         async with AsyncExitStack() as stack:
             host = cls(Process(loaded, stack))
             await host.start(synadia=synadia, neuron=checks.serves_neuron(loaded, synadia=synadia))
@@ -104,6 +102,10 @@ class Host:
             await self._serve_metrics(settings.metrics_port)
         stack.push_async_callback(self._close)
         await runtime.database.open()
+        if settings.tools_port:  # up before DeerFlow's first run, and closed after the last has drained
+            from cosmo_deerflow.tools.server import serve_tools
+
+            await serve_tools(self.process, runtime.database)
         dendrites = [
             *(await self._synadia_side() if synadia else []),
             *([await self._neuron_side()] if neuron else []),

@@ -432,6 +432,8 @@ class Importer:
             verdict = await released.as_completed(verdict, schema)
         if verdict.remedy and is_last and now < run.deadline and not (noted or is_stopped):
             return job, Texts(prompt)
+        # What was kept for its evidence has gone with the store, so a repair could pay for what had held.
+        verdict = (await self.recorder.results.judged(job, verdict, schema)).as_it_is(job)
         output = await self.recorder.record(job, reader, verdict, last.info)
         progress, error = reader.progress(job, last.info), Failure.of(verdict.error) if verdict.error else None
         error = noted or (error and _as_imported(error))

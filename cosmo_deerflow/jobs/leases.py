@@ -1,11 +1,12 @@
 """A host's hold on a job: the writes that only its owner may make, and letting go of it."""
 
 import asyncio
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import Self
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,11 +18,24 @@ from cosmo_deerflow.model.stored import ToolUse
 from cosmo_deerflow.store import jobs
 from cosmo_deerflow.store.jobs import JobStore, Texts
 
+T = TypeVar("T")
 PATIENCE_S = 30  # with a store that is away. After that the lease is left to pass, and the job is adopted
 RETRY_S = 0.25
 FRESH_S = 1  # a lease that was written this lately needs no check
 STOP_GRACE_S = 0.5  # whoever asks for a stop cancels the run too, and its stream then ends by itself
 TROUBLE_S = 2  # a job that a host could not go on with waits this long for the next
+
+
+async def patiently(work: Callable[[], Awaitable[T]]) -> T:
+    """Does `work` again while the store is away."""
+    give_up_at = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return await work()
+        except StoreFailed as error:
+            if not error.recoverable or time.monotonic() > give_up_at:
+                raise
+        await asyncio.sleep(RETRY_S)
 
 
 class Steered(RunCancelled):
@@ -93,8 +107,10 @@ class Lease:
 
     async def update(self, change: Change, texts: Texts = Texts()) -> Job:
         """Waits for a store that is away. Raises Refused, or LeaseLost."""
-        job, give_up_at, is_in_doubt = self.job, time.monotonic() + PATIENCE_S, False
-        while True:
+        job, tries = self.job, itertools.count()
+
+        async def write() -> Job:
+            is_in_doubt = next(tries) > 0
             try:
                 return await self._write(change, texts)
             except LeaseLost as lost:
@@ -102,11 +118,8 @@ class Lease:
                 if is_in_doubt and lost.job and lost.job.version == job.version + 1 and lost.job.owner is None:
                     return lost.job
                 raise
-            except StoreFailed as error:
-                if not error.recoverable or time.monotonic() > give_up_at:
-                    raise
-                is_in_doubt = True
-            await asyncio.sleep(RETRY_S)
+
+        return await patiently(write)
 
     async def note(self, progress: Progress, calls: Sequence[ToolUse] = ()) -> None:
         """A run does not wait for the store: its next write has these tokens too, and its end these calls."""

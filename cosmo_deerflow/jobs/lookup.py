@@ -172,9 +172,10 @@ async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucke
         variants.append(sorted([*attached, *digests]))
     history, schema, options = list(map(asdict, request.history)), request.output_schema, run_options(request, settings)
     user = [] if request.user is None else [request.user]
+    terms = [*user, *([{"evidence": request.evidence}] if request.evidence else [])]
     meaning = schema and schemas.canonical(schemas.unwrapped(schema))
     asked = {
-        ids.digest(json.dumps([request.prompt, history, request.conversation, each, *user], sort_keys=True))
+        ids.digest(json.dumps([request.prompt, history, request.conversation, each, *terms], sort_keys=True))
         for each in ([schema] if meaning == schema else [schema, meaning])
     }
     choices = [[request.mode, request.model, request.assistant], [options.mode, options.model, options.assistant]]
@@ -186,6 +187,7 @@ async def fingerprints(request: RunRequest, settings: RunSettings, bucket: Bucke
         "conversation": [request.conversation],
         "user": [request.user],
         "output_schema": [meaning],
+        "evidence": [request.evidence],
         **dict(zip(("mode", "model", "assistant"), zip(*choices, strict=True), strict=True)),
     }
     hashed = (f"{name}:{zlib.crc32(_ENCODER.encode(value)):x}" for name, values in parts.items() for value in values)

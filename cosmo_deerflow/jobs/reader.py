@@ -9,12 +9,14 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import BadInput, BadOutput, BridgeError, Incomplete, ModelFailed, RunCancelled, RunFailed
 from cosmo_deerflow.gateway.client import Stream
 from cosmo_deerflow.gateway.follow import Follower, RunOrphaned
+from cosmo_deerflow.gateway.stream.seen import Step
 from cosmo_deerflow.gateway.wire import RunInfo, Values
 from cosmo_deerflow.model.details import brief, clipped
 from cosmo_deerflow.model.events import Emit, Event, Reasoning, Retry, Text, ToolCall, ToolResult, UsageUpdate, ignore
 from cosmo_deerflow.model.jobs import Job, Progress
-from cosmo_deerflow.model.results import Data, Outcome
+from cosmo_deerflow.model.results import Claim, Data, Evidence, Outcome
 from cosmo_deerflow.model.stored import ToolUse
+from cosmo_deerflow.schemas.claims import read_with_claims
 from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.threads.accounts import Accounts
 from cosmo_deerflow.threads.catalog import missing_assistant
@@ -33,6 +35,14 @@ class Verdict:
     error: BridgeError | None = None
     remedy: Literal["resume", "repair", "steer"] | None = None
     advice: str = ""
+    claims: tuple[Claim, ...] | None = None  # of a job with `evidence`
+    evidence: tuple[Evidence, ...] | None = None  # the same, once they are checked
+
+    def as_it_is(self, job: Job, limit: BridgeError | None = None) -> "Verdict":
+        """When no further run is to follow. Data whose evidence is only to be reported is an answer all the same."""
+        if self.evidence is not None and job.run.evidence == "report":
+            return replace(self, error=None, remedy=None)
+        return replace(self, error=limit or self.error, remedy=None)
 
 
 class TurnReader:
@@ -48,6 +58,7 @@ class TurnReader:
         self.job: Job | None = None  # as it was when its run was last read
         self.follower: Follower | None = None
         self.tools: dict[str, ToolUse] = {}
+        self.steps: list[Step] = []  # of a job with `evidence`, until its owner has stored them
         self.unanswered: list[str] = []  # also those of the runs that a repair followed
         self._accounts = accounts
         self._settings = settings
@@ -82,13 +93,17 @@ class TurnReader:
             return Verdict(outcome, error=Incomplete(outcome.incomplete))
         if outcome.question or schema is None:
             return Verdict(outcome)
-        if isinstance(found := await schemas.read_data(wanted := json.loads(schema), outcome.answer), Data):
-            return Verdict(outcome, found)
+        wanted, claims = json.loads(schema), None
+        if job.run.evidence:
+            found, claims = await read_with_claims(wanted, outcome.answer)
+        else:
+            found = await schemas.read_data(wanted, outcome.answer)
+        if isinstance(found, Data):
+            return Verdict(outcome, found, claims=claims)
         misfit = BadOutput(f"The answer does not fit output_schema: {found.problem}")
         remedy: Literal["repair"] | None = "repair" if job.run.repairs < MAX_REPAIRS else None
-        return Verdict(
-            outcome, None, misfit, remedy, f"{schemas.correction(found.problem)} {schemas.instruction(wanted)}"
-        )
+        instruction = schemas.instruction(wanted, with_evidence=bool(job.run.evidence))
+        return Verdict(outcome, None, misfit, remedy, f"{schemas.correction(found.problem)} {instruction}")
 
     async def salvage(self, job: Job) -> Outcome | None:
         """What a run that was stopped or failed had written."""
@@ -121,6 +136,8 @@ class TurnReader:
             self.follower = Follower(
                 gateway, job.conversation.thread_id, run_id, self._recall, self._pass_on, accepted or ()
             )
+            if job.run.evidence:
+                self.follower.note_steps_in(self.steps)
             await self.show(job, self.follower.take_over(before) if before else [])
         if job.run.lost:
             try:
@@ -148,6 +165,8 @@ class TurnReader:
             job, [UsageUpdate(self.progress(job).total_usage) if type(e) is UsageUpdate else e for e in events]
         )
         await self.watch(events)
+        if self.watch is ignore:
+            self.steps.clear()
 
 
 def _tokens(usage: Usage) -> int:

@@ -9,6 +9,7 @@ from cosmo_deerflow.errors import NotFound, quoted
 from cosmo_deerflow.gateway.client import FileForbidden, Gateway
 from cosmo_deerflow.gateway.wire import RunInfo, unix_time
 from cosmo_deerflow.jobs.reader import TurnReader, Verdict
+from cosmo_deerflow.jobs.results import ToolResults
 from cosmo_deerflow.model.jobs import Failure, Job
 from cosmo_deerflow.model.questions import unanswered_note
 from cosmo_deerflow.model.stored import Output, PresentedFile
@@ -37,6 +38,7 @@ class Recorder:
     accounts: Accounts
     texts: TextStore
     conversations: ConversationStore
+    results: ToolResults
 
     async def record(self, job: Job, reader: TurnReader, verdict: Verdict, ended: RunInfo | None = None) -> Output:
         """`ended` is for a run that is read some time after its end, when its files may have changed."""
@@ -59,7 +61,8 @@ class Recorder:
         title, tools = outcome.title or await self.texts.title(job), tuple(reader.tools.values())
         unanswered = tuple(dict.fromkeys((*reader.unanswered, *outcome.unanswered)))
         text = outcome.answer + unanswered_note(unanswered)
-        return Output(text, question, stored_data, title, checked, tuple(presented), tools, unanswered, job.run.told)
+        output = Output(text, question, stored_data, title, checked, tuple(presented), tools, unanswered, job.run.told)
+        return replace(output, evidence=verdict.evidence, tool_errors=await self.results.errors(job, tools))
 
     async def note_seen(self, job: Job, reader: TurnReader, *, wanted: bool = False) -> set[str]:
         """Stores the URLs that only the stream has shown, and gives the marks of the whole conversation's."""

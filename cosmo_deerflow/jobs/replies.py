@@ -54,6 +54,8 @@ class Replies:
             output.unanswered,
             job.error is not None,
             job.run.stop_reason,
+            output.evidence,
+            output.tool_errors,
         )
 
     async def _inline(self, output: Output, context: RequestContext) -> tuple[File, ...]:

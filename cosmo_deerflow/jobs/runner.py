@@ -35,7 +35,7 @@ from cosmo_deerflow.gateway.client import Gateway, Stream
 from cosmo_deerflow.gateway.launch import Launch, cancel_run
 from cosmo_deerflow.gateway.wire import RunInfo
 from cosmo_deerflow.jobs.chores import Chores
-from cosmo_deerflow.jobs.leases import Lease, Steered
+from cosmo_deerflow.jobs.leases import Lease, Steered, patiently
 from cosmo_deerflow.jobs.quotas import Quotas, check_budget
 from cosmo_deerflow.jobs.reader import TurnReader, Verdict
 from cosmo_deerflow.jobs.recorder import Recorder
@@ -54,9 +54,11 @@ from cosmo_deerflow.model.jobs import (
     Send,
     Start,
     Steer,
+    Stop,
 )
 from cosmo_deerflow.model.steering import Steering, StopReason
 from cosmo_deerflow.model.stored import Output, Prompt
+from cosmo_deerflow.model.tool_calls import BUS_PREFIX, is_unanswered
 from cosmo_deerflow.settings.runs import RunSettings
 from cosmo_deerflow.store.jobs import Texts
 from cosmo_deerflow.store.texts import TextStore
@@ -192,7 +194,11 @@ class Runner:
         if lease.may_have_run and job.run.step == "prompt" and not job.one_handle:  # its caller may have sent it again
             raise RunFailed("The request that starts the job never reached DeerFlow", recoverable=True)
         await self._check_limits()
-        body, run = await start_request(self._gateway, job, await self._latest_prompt(), listed)
+        body, run = await start_request(self._gateway, job, prompt := await self._latest_prompt(), listed)
+        if run.evidence and run.step in ("prompt", "answer"):
+            await self.recorder.results.keep_uploads(job, prompt.uploads)
+        if run.step in ("resume", "steer"):
+            await self.recorder.results.note_lost(job, run.removed)
         if lease.may_have_run or not job.sent:  # a job on a new thread was stored as sent
             await lease.update(Send(_as_yet_untold(run, job.run)), Texts(self._prompt))
         look_s = self.settings.deerflow_timeout_s if job.key else 0
@@ -220,9 +226,12 @@ class Runner:
     async def _latest_prompt(self) -> Prompt:
         return self._prompt or await self.texts.prompt(self.job)
 
+    async def _schema(self) -> str | None:
+        return (await self._latest_prompt()).schema if self.job.run.typed else None
+
     async def _read(self) -> Verdict:
         job, lease, found = self.job, self.lease, self._found
-        schema = (await self._latest_prompt()).schema if job.run.typed else None
+        schema = await self._schema()
         stream, self._stream, self._open_calls = self._stream, None, set()
         if not found or found.active:
             self._pace.model_was_called(lease.now())
@@ -248,6 +257,12 @@ class Runner:
 
     async def _watch(self, events: Sequence[Event]) -> None:
         """Counts tokens as they are spent. Past a limit the job ends once it goes on to spend more."""
+        if self.reader.steps:
+            with suppress(BridgeError):  # they wait for the next event, or for the end
+                await self._keep_steps()
+        for event in events:
+            if isinstance(event, ToolResult) and event.is_error:
+                await self._check_required(event.name, event.output or "")
         calls = [event.id for event in events if isinstance(event, ToolCall)]
         results = [event.id for event in events if isinstance(event, ToolResult)]
         self._open_calls = self._open_calls.union(calls).difference(results)
@@ -265,6 +280,16 @@ class Runner:
                 self._overspent_at = progress.usage
             if self.job.run.wrap_up:
                 await self._keep_pace(progress.total_usage.total_tokens, bool(calls), goes_on or bool(results))
+
+    async def _keep_steps(self) -> None:
+        await self.recorder.results.keep(self.job, self.reader.steps)
+        self.reader.steps.clear()
+
+    async def _check_required(self, name: str, error: str) -> None:
+        """The tools server stops such a job itself, unless it is the server that is away."""
+        tool = name.removeprefix(BUS_PREFIX)
+        if tool != name and tool in self.settings.required_tools and is_unanswered(tool, error) and not self.job.stop:
+            await self.lease.update(Stop(Failure.of_tool(tool, "DeerFlow got no answer from the tools server")))
 
     async def _keep_pace(self, used: int, has_called: bool, goes_on: bool) -> None:
         pace, budget, follower = self._pace, self.job.run.budget, self.reader.follower
@@ -301,6 +326,9 @@ class Runner:
             raise timed_out(self.settings.run_timeout_s)
 
     async def _end(self, verdict: Verdict) -> None:
+        if self.job.run.evidence:
+            await patiently(self._keep_steps)
+            verdict = await patiently(partial(self.recorder.results.judged, self.job, verdict, await self._schema()))
         job, lease = self.job, self.lease
         asks = bool(verdict.outcome and verdict.outcome.question)
         is_cut = isinstance(verdict.error, RunCancelled | Incomplete | BadOutput) or verdict.remedy
@@ -310,18 +338,19 @@ class Runner:
             try:  # an earlier owner may have cancelled it for one of these
                 await self._check_limits()
             except (BudgetExceeded, TimedOut) as error:
-                verdict = Verdict(verdict.outcome, error=error)
+                verdict = verdict.as_it_is(job, error)
         if verdict.remedy and verdict.error and not job.stop:
             if verdict.remedy == "steer" and not verdict.outcome:  # its stream was left before its last results
                 await self.reader.salvage(job)
+                await self._keep_steps()
             await self.recorder.note_seen(job, self.reader)
             self._prompt = Prompt(verdict.advice, (await self._latest_prompt()).schema, is_ours=True)
             change = Continue(self.reader.progress(job, self._found), verdict.remedy, Failure.of(verdict.error))
             moved = await lease.update(change, Texts(self._prompt))
             self._reading = self._found = None
             return self._report(job, moved, _OUTCOMES[verdict.remedy])
-        is_late = self._found is not None and not self._found.active
-        output = await self.recorder.record(job, self.reader, verdict, self._found if is_late else None)
+        ended = self._found if self._found and not self._found.active else None
+        output = await patiently(partial(self.recorder.record, job, self.reader, verdict, ended))
         await self._close(verdict.error, output)
 
     async def _fail(self, error: BridgeError) -> None:
@@ -369,6 +398,8 @@ def _taken_over(found: Run, planned: Run) -> Run:
     run = replace(
         run,
         budget=terms.budget,
+        evidence=terms.evidence,
+        chain=planned.chain,
         wrap_up=terms.wrap_up,
         retries=terms.retries,
         deadline=max(found.deadline, planned.deadline),

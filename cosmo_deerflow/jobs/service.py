@@ -24,6 +24,7 @@ from cosmo_deerflow.jobs.quotas import Quotas
 from cosmo_deerflow.jobs.reader import TurnReader
 from cosmo_deerflow.jobs.recorder import Recorder
 from cosmo_deerflow.jobs.replies import Replies
+from cosmo_deerflow.jobs.results import ToolResults
 from cosmo_deerflow.jobs.runner import Runner
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.scheduler import Scheduler, every
@@ -93,7 +94,7 @@ class JobService:
         self._leases = Leases(store, self._changes, settings.run_timeout_s)
         self._quotas = quotas = Quotas(store, runtime.limiter, accounts.named, settings.max_queue)
         self._chores = Chores(accounts, store, backlog)
-        recorder = Recorder(accounts, self._texts, conversations)
+        recorder = Recorder(accounts, self._texts, conversations, ToolResults(accounts, store, self._texts))
         self.importer = Importer(settings, threads, store, self._texts, conversations, recorder, self._chores, listed)
         self._lookup, self._replies = Lookup(store, self._texts, self.importer), Replies(accounts, self._texts)
         self._follower = Follower(accounts, store, self._changes, self.importer, settings.max_resumes > 0)
@@ -257,6 +258,8 @@ class JobService:
         _check_user(request.user, context.caller)
         if request.output_schema is not None:
             await schemas.check_schema(request.output_schema)
+        elif request.evidence:
+            raise BadInput("evidence is for the fields of typed data, so it needs an output_schema (/schema)")
         await self._accounts.identify()
         if self._private or context.caller.private or request.user is not None:
             await self._accounts.require_private(even_if_shared=request.user is not None)

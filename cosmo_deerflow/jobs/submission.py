@@ -21,6 +21,7 @@ from cosmo_deerflow.model.events import Queued, Status, ignore
 from cosmo_deerflow.model.jobs import Begin, Enqueue, Job, LeaseLost, Refused, Reopen
 from cosmo_deerflow.model.requests import RequestContext, RunRequest
 from cosmo_deerflow.model.results import JobIds
+from cosmo_deerflow.model.tool_calls import Chain
 from cosmo_deerflow.store.jobs import Conflict, Texts
 from cosmo_deerflow.threads import files, records
 from cosmo_deerflow.threads.accounts import Accounts
@@ -175,6 +176,8 @@ class Submission:
     async def _write(self, turn: Turn, state: Literal["queued", "running"]) -> None:
         self._turn, lease, request = turn, self._lease, self.request
         run, most = structs.replace(turn.job.run, deadline=self.deadline), self.quotas.max_runs(turn.job.caller)
+        if run.step != "answer" or run.chain == Chain():  # an answer may come on a trace of its own
+            run = structs.replace(run, chain=self.context.chain)
         if turn.previous and turn.previous.id == turn.job.id:
             return await lease.take(turn.previous, Reopen(turn.previous.run, run, state), max_runs=most)
         # On a new thread nothing comes between the row and the start request, so one write does for both.

@@ -69,7 +69,8 @@ class Planner:
         asker = await self._asker(where, previous, listed, asked)
         if not asked and request.conversation is None:  # only in one that the caller named does a prompt answer
             asker = None
-        prompt = await self._prompt(request, asker)
+        evidence = request.evidence or (asker.run.evidence if asker else None)
+        prompt = await self._prompt(request, asker, with_evidence=bool(evidence))
         choice = run_options(request, self.settings, asker.run.choice if asker else None)
         if asker and not key:
             job, run, budget = asker, asker.next_run("answer"), request.token_budget or asker.run.budget
@@ -85,16 +86,17 @@ class Planner:
             cause = f"The job has used its token_budget of {budget}: answer with a larger one"
             raise BudgetExceeded(cause, usage=job.total_usage)
         run = replace(run, choice=choice, budget=budget, typed=prompt.schema is not None, detached=request.detach)
-        run = replace(run, wrap_up=request.wrap_up or bool(asker and asker.run.wrap_up))
+        run = replace(run, evidence=evidence, wrap_up=request.wrap_up or bool(asker and asker.run.wrap_up))
         return Turn(replace(job, run=run), previous, prompt, listed, stale_record)
 
-    async def _prompt(self, request: RunRequest, asker: Job | None) -> Prompt:
+    async def _prompt(self, request: RunRequest, asker: Job | None, *, with_evidence: bool) -> Prompt:
         text, schema = request.prompt, (await self.texts.prompt(asker)).schema if asker and asker.run.typed else None
         if asker and (question := (await self.texts.output(asker)).question):
             said = request.reply.answer if request.reply else text
             text = questions.as_text(questions.read_answer(question, said, numbered=request.reply is None))
         if request.output_schema is not None:
-            schema, text = json.dumps(request.output_schema), f"{text}\n\n{schemas.instruction(request.output_schema)}"
+            schema = json.dumps(request.output_schema)
+            text += f"\n\n{schemas.instruction(request.output_schema, with_evidence=with_evidence)}"
         return Prompt(text, schema, request.history)
 
     def _budget(self, request: RunRequest, asker: Job | None) -> int | None:

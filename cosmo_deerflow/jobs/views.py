@@ -116,4 +116,6 @@ def _sections(job: Job, turns: list[tuple[str | None, Prompt | None, Output | No
 def _reply(output: Output) -> list[str]:
     names = ", ".join(one_line(file.name) for file in output.files if not file.problem)
     body = [output.text, output.question and questions.render(output.question), names and f"*Files: {names}*"]
+    body.append("\n".join(f"- `{one_line(entry.field)}`: {entry.status}" for entry in output.evidence or ()))
+    body.append(f"*Tools that failed: {', '.join(output.tool_errors)}*" if output.tool_errors else "")
     return ["\n\n".join(["## DeerFlow", *said])] if (said := [part for part in body if part]) else []

@@ -49,6 +49,7 @@ class Upload(Struct, kw_only=True):
     virtual_path: str = ""
     markdown_file: str | None = None
     converted: "Upload | None" = None
+    sha256: str | None = None  # of its bytes when it came, since the model can write over it
 
 
 def checked_name(name: str) -> str:

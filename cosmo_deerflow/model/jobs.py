@@ -10,11 +10,12 @@ from typing import Literal, assert_never
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, error_for
+from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, error_for, one_line
 from cosmo_deerflow.model.ids import Handle
-from cosmo_deerflow.model.requests import Caller, RunOptions
+from cosmo_deerflow.model.requests import Caller, EvidenceMode, RunOptions
 from cosmo_deerflow.model.results import JobIds, JobState
 from cosmo_deerflow.model.steering import MAX_STEER_CHARS, MAX_STEERS, Steering, StopReason
+from cosmo_deerflow.model.tool_calls import Chain
 from cosmo_deerflow.usage import Usage
 
 MAX_RETRIES = 5
@@ -51,6 +52,11 @@ class Failure:
     cause: str
     recoverable: bool = False
     is_stop: bool = False
+    tool: str | None = None  # a required one that gave no answer. A retry goes back to before its call
+
+    @classmethod
+    def of_tool(cls, tool: str, cause: str) -> "Failure":
+        return cls("RUN_FAILED", f"The required tool {tool} cannot be reached: {one_line(cause, 300)}", True, tool=tool)
 
     @classmethod
     def of(cls, error: BridgeError) -> "Failure":
@@ -80,7 +86,9 @@ class Run(Struct, frozen=True, omit_defaults=True):
     budget: int | None = None
     key: str | None = None  # the locator of the key's thread
     typed: bool = False  # it has an output_schema
+    evidence: EvidenceMode | None = None
     wrap_up: bool = False
+    chain: Chain = Chain()  # DeerFlow is not sent it
     # Where the thread stood before the run, which tells the run's messages and files from earlier ones.
     after_run: str | None = None
     after_checkpoint: str | None = None
@@ -89,6 +97,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     end_checkpoint: str | None = None  # of an imported run, where an earlier release noted it. Its `files` are whole
     # What it takes over from the job's earlier runs.
     lost: tuple[str, ...] = ()  # of a resumption: the runs whose turn it goes on with
+    removed: tuple[str, ...] = ()  # and the messages of theirs that it takes back
     files: tuple[str, ...] = ()  # presented so far in this turn, or by the answer that it repairs
     resumes: int = 0
     repairs: int = 0
@@ -121,6 +130,7 @@ class Job(Struct, frozen=True):
     tentative: bool = False
     before: "Job | None" = None  # what a tentative job goes back to. A new one has none
     stop: Literal["if_running", "in_any_case"] | None = None  # the second was asked for before the run existed
+    stop_error: Failure = STOPPED
     steers: tuple[Steering, ...] = ()
     followed: bool = False  # someone other than its caller waits for it
     ended_run: str | None = None  # a run whose end a follower has seen, in case its owner's stream has stalled
@@ -178,11 +188,10 @@ class Job(Struct, frozen=True):
         run = replace(run, spent=self.total_usage, lead_spent=self.usage)
         if step == "resume":
             return replace(run, resumes=run.resumes + 1, lost=(*run.lost, str(self.run_id)))
+        run = replace(run, lost=(), removed=())
         if step == "repair":
-            return replace(run, repairs=run.repairs + 1, lost=())
-        if step == "steer":
-            return replace(run, lost=())
-        return replace(run, lost=(), files=(), stop_reason=None)
+            return replace(run, repairs=run.repairs + 1)
+        return run if step == "steer" else replace(run, files=(), stop_reason=None)
 
     def runs(self, run_id: str | None) -> bool:
         return self.state == "running" and self.run_id == run_id
@@ -443,11 +452,13 @@ def _moved(job: Job, change: Change, by: str | None, now: float) -> Job | None:
             return replace(job, run=job.next_run(step), run_id=None, error=otherwise, handle_run=handle_run)
         case End(progress, error, asks):
             is_stopped = job.stop == "in_any_case" or (job.stop and (error or asks))
-            return _ended(_with_progress(job, progress, now), STOPPED if is_stopped else error, asks)
+            return _ended(_with_progress(job, progress, now), job.stop_error if is_stopped else error, asks)
         case Undo():
             return job.before and replace(job.before, total_usage=job.total_usage, strays=job.strays, steers=job.steers)
+        case Stop(error) if job.state == "running" and error.tool:
+            return job if job.stop else replace(job, stop="in_any_case", stop_error=error)
         case Stop() if job.state == "running":
-            return replace(job, stop=job.stop or ("if_running" if job.run_id else "in_any_case"))
+            return replace(job, stop=job.stop or ("if_running" if job.run_id else "in_any_case"), stop_error=STOPPED)
         case Stop(error):
             return _ended(replace(job, updated=now), error)
         case Steer(steering):
@@ -485,4 +496,5 @@ def state_after(error: Failure | None, asks: bool = False) -> JobState:
 
 def _ended(job: Job, error: Failure | None, asks: bool = False) -> Job:
     state = state_after(error, asks)
-    return replace(job, state=state, error=error, owner=None, sent=None, stop=None, tentative=False, before=None)
+    job = replace(job, stop=None, stop_error=STOPPED)
+    return replace(job, state=state, error=error, owner=None, sent=None, tentative=False, before=None)

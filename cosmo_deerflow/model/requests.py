@@ -9,8 +9,10 @@ from pydantic import JsonValue
 from cosmo_deerflow.model.events import Emit, ignore
 from cosmo_deerflow.model.files import Attachment, StoredObject
 from cosmo_deerflow.model.results import JobState
+from cosmo_deerflow.model.tool_calls import Chain
 
 Mode = Literal["flash", "thinking", "pro", "ultra"]
+EvidenceMode = Literal["report", "require"]
 Schema = dict[str, JsonValue]
 
 MAX_PROMPT_CHARS = 4_000_000
@@ -64,6 +66,7 @@ class RunRequest:
     key: str | None = None
     token_budget: int | None = None
     output_schema: Schema | None = None
+    evidence: EvidenceMode | None = None
     user: str | None = None  # whose memory it has, within its namespace
     wrap_up: bool = False
     detach: bool = False
@@ -205,6 +208,7 @@ class RequestContext:
 
     caller: Caller = Caller()
     trace_id: str = ""
+    chain: Chain = Chain()
     emit: Emit = ignore
     file_bytes: int = 1 << 62  # of one file or piece
     reply_bytes: int = 1 << 62  # of all files

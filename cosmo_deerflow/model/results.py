@@ -13,6 +13,7 @@ from cosmo_deerflow.model.steering import StopReason
 from cosmo_deerflow.usage import Usage
 
 JobState = Literal["queued", "running", "input_required", "completed", "failed", "cancelled", "expired"]
+EvidenceStatus = Literal["quoted", "value_differs", "not_found", "missing"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,25 @@ class Source:
     title: str
     url: str
     seen: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A model's evidence for the `field` of its data that this JSON Pointer names."""
+
+    field: str
+    source: str
+    quote: str
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """A claim that has been checked, or a field that has none. `quoted` does not say that it is true."""
+
+    field: str
+    source: str | None
+    quote: str | None
+    status: EvidenceStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +113,8 @@ class Answer:
     unanswered: tuple[str, ...] = ()  # as in Outcome
     is_partial: bool = False  # it is only what a job that failed had written
     stop_reason: StopReason | None = None
+    evidence: tuple[Evidence, ...] | None = None
+    tool_errors: tuple[str, ...] = ()
     omitted_sources: int = 0  # that its way had no room for
 
 

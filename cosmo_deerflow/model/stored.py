@@ -1,12 +1,13 @@
 """What is stored beside a job: what each run was sent and what it left, the ways to its question, and chores."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.jobs import Conversation, Failure
 from cosmo_deerflow.model.questions import Question
 from cosmo_deerflow.model.requests import ChatMessage
-from cosmo_deerflow.model.results import Source
+from cosmo_deerflow.model.results import Evidence, Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,21 @@ class ToolUse:
     input: str  # JSON, with long arguments cut
     is_error: bool | None = None
     output: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    """What quotes are checked against: a tool's `result`, or the text of an `upload`. Its source has `names`.
+
+    A result has a `path` if it was fetched from a file, and a `write` is a call that may have changed such a file.
+    """
+
+    kind: Literal["result", "upload", "write"]
+    text: str = ""
+    tool: str = ""
+    args: str = "{}"  # JSON
+    path: str = ""
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +72,8 @@ class Output:
     tools: tuple[ToolUse, ...] = ()
     unanswered: tuple[str, ...] = ()  # questions at which DeerFlow did not stop
     told: int = 0  # how many of the job's steers came before it
+    evidence: tuple[Evidence, ...] | None = None
+    tool_errors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,11 +24,20 @@ from cosmo_deerflow.model.results import Data, Misfit
 MAX_SCHEMA_BYTES = 64 * 1024
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays
 CHECK_S, CHECK_S_PER_MB = 3.0, 10.0  # of CPU time
-Task = Literal["check", "fit", "read", "read_last"]
+Task = Literal["check", "read", "read_last", "read_arguments"]
 
 _INSTRUCTION = (
     "Give your final answer as one JSON value that fits the JSON Schema below, in the message itself and with "
     "no other text. Write the value, not the schema. Put any citations inside its strings.\n"
+)
+_WITH_EVIDENCE = (
+    'Give your final answer as one JSON object, in the message itself and with no other text: {"data": VALUE, '
+    '"evidence": [{"field": POINTER, "source": SOURCE, "quote": QUOTE}]}. Every field of VALUE that is not null needs '
+    "an entry. POINTER is a JSON Pointer into VALUE, such as /staff or /sites/0, and may name a whole object or list. "
+    "SOURCE is the URL of a page or of a search result, the name of an attached file, or the name of a bus_ tool. "
+    "QUOTE is one unbroken passage, copied word for word from what a tool returned from that source, and holds every "
+    "number of the field. Quotes are checked. Your own notes and a subagent's summary are no source, so have subagents "
+    "report exact quotes with their sources. VALUE fits the JSON Schema below; write the value, not the schema.\n"
 )
 _WORKER = f"{__name__}.worker"
 _workers = ThreadPoolExecutor(8, "schema")
@@ -67,10 +76,9 @@ async def read_last(schema: Schema, answer: str) -> Data | Misfit:
     return await _do("read_last", schema, answer)
 
 
-async def misfit_of(schema: Schema, value: JsonValue) -> Misfit | None:
-    """Why `value` does not fit `schema`, if it does not."""
-    verdict = await _do("fit", schema, json.dumps(value))
-    return verdict if isinstance(verdict, Misfit) else None
+async def read_arguments(schema: Schema, arguments: JsonValue) -> Data | Misfit:
+    """A model's arguments for a tool, as it meant them."""
+    return await _do("read_arguments", schema, json.dumps(arguments))
 
 
 def unwrapped(schema: Schema) -> Schema:
@@ -95,13 +103,15 @@ def canonical(schema: JsonValue) -> JsonValue:
     }
 
 
-def instruction(schema: Schema) -> str:
+def instruction(schema: Schema, *, with_evidence: bool = False) -> str:
     """What a prompt gains, so that its answer fits `schema`."""
-    return _escaped(_INSTRUCTION + json.dumps(unwrapped(schema), ensure_ascii=False))
+    return _escaped(
+        (_WITH_EVIDENCE if with_evidence else _INSTRUCTION) + json.dumps(unwrapped(schema), ensure_ascii=False)
+    )
 
 
 def without_instruction(prompt: str) -> str:
-    return prompt.rsplit(f"\n\n{_INSTRUCTION}", 1)[0]
+    return prompt.rsplit(f"\n\n{_INSTRUCTION}", 1)[0].rsplit(f"\n\n{_WITH_EVIDENCE}", 1)[0]
 
 
 def correction(problem: str, which: str = "Your last answer") -> str:

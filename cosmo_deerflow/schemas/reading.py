@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -63,6 +64,38 @@ def read_last(checker: Checker, reply: str) -> Data | Misfit:
         if isinstance(fit(checker, each.text), Data):
             return Data.of(each.text)
     return read(checker, reply)
+
+
+def read_arguments(checker: Checker, text: str) -> Data | Misfit:
+    """Models send null for what they mean to leave out, and a list or an object as a string of JSON."""
+    try:
+        text = json_text.to_text(_as_meant(checker, [checker.schema], json_text.parse(text)))
+    except (ValueError, RecursionError) as error:
+        return Misfit(one_line(f"it is not valid JSON: {error}"))
+    return verdict if isinstance(verdict := fit(checker, text), Misfit) else Data.of(text)
+
+
+def _as_meant(checker: Checker, schemas: Sequence[object], value: Any) -> Any:
+    nodes = checker.applying(schemas)
+    if isinstance(value, str) and "string" not in (types := _types(nodes)) and types & {"array", "object"}:
+        with suppress(ValueError):
+            value = json_text.parse(value)
+    if isinstance(value, list):
+        return [_as_meant(checker, [_item_schema(node, at) for node in nodes], item) for at, item in enumerate(value)]
+    if not (isinstance(value, dict) and nodes):
+        return value
+    required = {name for node in nodes if isinstance(node.get("required"), list) for name in node["required"]}
+    members = {name: [_member_schema(node, name) for node in nodes] for name in value}
+    return {
+        name: _as_meant(checker, members[name], member)
+        for name, member in value.items()
+        if member is not None or name in required or "null" in _types(checker.applying(members[name]))
+    }
+
+
+def _types(nodes: Sequence[Node]) -> set[str]:
+    named = (node.get("type", []) for node in nodes)
+    return {kind for kinds in named for kind in ([kinds] if isinstance(kinds, str) else kinds)}
 
 
 def _is_the_schema(checker: Checker, text: str) -> bool:

@@ -27,7 +27,8 @@ def do(task: Task, schema: str, text: str, *, briefly: bool) -> Data | Misfit:
             return Data(None)
     except BadSchema as error:
         return Misfit(one_line(str(error), 400))
-    return {"fit": reading.fit, "read": reading.read, "read_last": reading.read_last}[task](checker, text)
+    reads = {"read": reading.read, "read_last": reading.read_last, "read_arguments": reading.read_arguments}
+    return reads[task](checker, text)
 
 
 def _main() -> None:

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import get_args, get_origin
+from typing import Self, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -17,17 +17,20 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from cosmo_deerflow.errors import BadSetting, first_problem, nearest, one_line, quoted
+from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.settings.agent import AgentSettings
-from cosmo_deerflow.settings.common import NatsSettings, shown
+from cosmo_deerflow.settings.common import USER_KEY, NatsSettings, shown
 from cosmo_deerflow.settings.runs import SQLITE, RunSettings
 from cosmo_deerflow.settings.tools import ToolServerSettings
 
 DEFAULT_CONFIG_FILE = Path("~/.config/synadia/deerflow-channel/config.toml")
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
+CALLER_NAMES = "give a name under [callers], a public NKey, `workflow` or `unsigned`"
 ENV_PREFIX = "COSMO_DEERFLOW_"
 # The names that Synadia's channels read. Ours comes first, then these in order.
 OTHER_ENV_NAMES = {
@@ -92,6 +95,25 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     @classmethod
     def _from_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
+
+    @model_validator(mode="after")
+    def _tools_name_known_callers(self) -> Self:
+        for name, tool in self.tools.items():
+            for caller in tool.callers or ():
+                if not self.caller_named(caller):
+                    hint = nearest(caller, self.callers) or f": {CALLER_NAMES}"
+                    raise ValueError(f"tools.{name}.callers: there is no caller {quoted(caller)}{hint}")
+        return self
+
+    def caller_named(self, name: str) -> Caller | None:
+        """By one of CALLER_NAMES, in any letter case."""
+        known = {name.casefold(): Caller(caller.key) for name, caller in self.callers.items()}
+        known |= {caller.label: caller for caller in (Caller(), Caller(anonymous=True))}
+        return Caller(name.upper()) if re.fullmatch(USER_KEY, name.upper()) else known.get(name.casefold())
+
+    @property
+    def required_tools(self) -> set[str]:
+        return {name for name, tool in self.tools.items() if tool.required}
 
     def redacted(self) -> dict[str, JsonValue]:
         shown_values = {

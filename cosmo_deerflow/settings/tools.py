@@ -12,6 +12,21 @@ ANSWER_TOOL = "answer_question"
 DEFAULT_TOOLS_PORT = 8770
 # A subagent has 1,800 s in all. A missing Effector or Engram shows only as silence, so they get less.
 DEFAULT_TIMEOUT_S: dict[Kind, float] = {"neuron": 1500, "agent": 1500, "effector": 120, "engram": 30}
+_SWALLOWED = {"config", "runtime", "run_manager", "self"}  # LangChain takes these for itself
+
+
+def _argument_names(node: object, root: object, seen: set[int]) -> set[str]:
+    """The properties that a schema gives to the object itself."""
+    if not isinstance(node, dict) or id(node) in seen:
+        return set()
+    seen.add(id(node))
+    declared = (part for key in ("properties", "required") if isinstance(part := node.get(key), dict | list))
+    inner = [one for key in ("allOf", "anyOf", "oneOf") if isinstance(part := node.get(key), list) for one in part]
+    referred = root
+    for step in str(node.get("$ref")).removeprefix("#/").split("/"):
+        referred = referred.get(step) if isinstance(referred, dict) else None
+    names = {str(name) for part in declared for name in part}
+    return names.union(*(_argument_names(one, root, seen) for one in (*inner, referred)))
 
 
 class ToolSettings(BaseModel):
@@ -28,6 +43,10 @@ class ToolSettings(BaseModel):
     input_schema: dict[str, JsonValue] | None = None
     timeout_s: float | None = Field(None, gt=0, le=86400)
     questions: bool = True
+    callers: tuple[str, ...] | None = Field(None, min_length=1)
+    open: bool = False
+    required: bool = False
+    origin_as: str | None = Field(None, min_length=1)
 
     @field_validator("timeout_s", mode="before")
     @classmethod
@@ -48,6 +67,8 @@ class ToolSettings(BaseModel):
     def _describes_an_object(cls, schema: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
         if schema is not None and schema.get("type", "object") != "object":
             raise ValueError('must have the type "object"')
+        for name in sorted(_argument_names(schema, schema, set()) & _SWALLOWED):
+            raise ValueError(f"DeerFlow would never send an argument named {name}: give it another name")
         return None if schema is None else {"type": "object", "properties": {}, **schema}
 
     @model_validator(mode="after")
@@ -56,6 +77,10 @@ class ToolSettings(BaseModel):
             raise ValueError("must have exactly one of neuron, agent, effector and engram")
         if (self.effector is None) != (self.tool is None):
             raise ValueError("effector and tool go together: tool names the Effector's tool")
+        if self.open and self.callers:
+            raise ValueError("open lets in every user of DeerFlow, so it cannot go with callers")
+        if self.origin_as and not (self.neuron or self.effector):
+            raise ValueError("origin_as is for a neuron or an effector")
         return self
 
     @property
@@ -104,4 +129,8 @@ class ToolServerSettings(BaseModel):
     def tools_url(self) -> str:
         """The MCP server, as seen from its own machine."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.tools_host, self.tools_host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.tools_port or DEFAULT_TOOLS_PORT}/mcp"
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.tools_port_or_default}/mcp"
+
+    @property
+    def tools_port_or_default(self) -> int:
+        return self.tools_port or DEFAULT_TOOLS_PORT

@@ -77,7 +77,7 @@ class ConversationStore(Rows):
                 if not frees_keys:
                     keys = f"SELECT key_id, realm FROM cosmo_jobs WHERE {_ONE} AND key_id IS NOT NULL"
                     yield f"INSERT INTO cosmo_erased_keys {keys} ON CONFLICT DO NOTHING", *where
-                for table in "cosmo_runs", "cosmo_calls", "cosmo_chunks", "cosmo_asks":
+                for table in "cosmo_runs", "cosmo_calls", "cosmo_results", "cosmo_chunks", "cosmo_asks":
                     yield f"DELETE FROM {table} WHERE job IN ({its_jobs})", *where
                 yield f"DELETE FROM cosmo_chores WHERE scope = $1 AND id IN ({its_jobs})", *where
                 yield f"DELETE FROM cosmo_jobs WHERE {_ONE}", *where

@@ -10,9 +10,9 @@ from cosmo_deerflow.model.jobs import Adopt, Change, Conversation, Job, Refused,
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.model.stored import Output, Prompt, ToolUse
 from cosmo_deerflow.store.database import Conflict, Database, Effort, Work, query
-from cosmo_deerflow.store.rows import SERVED, Credentials, Rows, decode, encode, folded, words_of
+from cosmo_deerflow.store.rows import SERVED, TOKEN_REALM, Credentials, Rows, decode, encode, folded, words_of
 
-__all__ = ["Conflict", "JobStore", "NoRoom", "Texts"]
+__all__ = ["Conflict", "JobStore", "NoRoom", "Texts", "running_on"]
 
 LEASE_S = 10.0
 DAY_S = 86400
@@ -54,6 +54,23 @@ class Texts:
     prompt: Prompt | None = None
     output: Output | None = None
     calls: Sequence[ToolUse] = ()  # those that are new, or have ended, since the last write
+
+
+@dataclass(frozen=True, slots=True)
+class _Realm:
+    """The credentials that a row belongs to."""
+
+    login: str
+    uses_token: bool
+
+
+async def running_on(database: Database, thread_id: str) -> "tuple[JobStore, Job] | None":
+    """The job that runs on a thread, whatever its scope, and a way to change it."""
+    find = "SELECT scope, realm, body FROM cosmo_jobs WHERE thread_id = $1 AND state IN ('queued', 'running')"
+    for scope, realm, body in await database.read(query(find, thread_id), "quick"):
+        if (job := decode(Job, body)).state == "running":
+            return JobStore(database, scope, _Realm(realm.removeprefix("login:"), realm == TOKEN_REALM)), job
+    return None
 
 
 class JobStore(Rows):
@@ -258,6 +275,8 @@ class JobStore(Rows):
             yield _NOTE_RUN, job.id, job.run.number, job.run_id, words, later and f"\n{later}", prompt, output
         for at, use in enumerate(texts.calls):
             yield _NOTE_CALL, job.id, ids.digest(use.id, chars=16), job.updated + at / 1e6, encode(use)
+        if job.state == "completed" and texts.output and texts.output.tools and not job.run.evidence:
+            yield "DELETE FROM cosmo_results WHERE job = $1", job.id
         if texts.output and texts.output.title:
             retitle = "UPDATE cosmo_conversations SET title = $3 WHERE scope = $1 AND thread_id = $2"
             yield retitle, self.scope, job.conversation.thread_id, encode(texts.output.title)

@@ -9,6 +9,13 @@ from cosmo_deerflow.settings.runs import SQLITE, RunSettings
 from cosmo_deerflow.store.database import Database
 from cosmo_deerflow.store.sqlite import MEMORY, Sqlite
 
+__all__ = ["Database", "database_for", "is_shared"]
+
+
+def is_shared(settings: RunSettings) -> bool:
+    """Whether `job_store` names a store that another process finds too."""
+    return bool(settings.job_store and settings.job_store.get_secret_value() != SQLITE + MEMORY)
+
 
 def database_for(settings: RunSettings) -> Database:
     """It is not opened yet."""

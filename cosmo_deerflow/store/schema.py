@@ -38,6 +38,10 @@ _VERSION_1 = (
     """CREATE TABLE cosmo_calls (
         job TEXT NOT NULL, id TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, body BYTEA NOT NULL,
         PRIMARY KEY (job, id))""",
+    # The tools server's own rows have a `call` and a `state`. `chars` is of the result, and `size` of the body.
+    """CREATE TABLE cosmo_results (
+        job TEXT NOT NULL, id TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, call TEXT, state TEXT, tool TEXT NOT NULL,
+        chars BIGINT NOT NULL, size BIGINT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (job, id))""",
     """CREATE TABLE cosmo_chunks (
         copy TEXT NOT NULL, start BIGINT NOT NULL, job TEXT NOT NULL, data BYTEA NOT NULL,
         PRIMARY KEY (copy, start))""",

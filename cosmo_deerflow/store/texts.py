@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.ids import unknown_handle
 from cosmo_deerflow.model.jobs import Job
 from cosmo_deerflow.model.stored import Ask, Output, PresentedFile, Prompt, ToolUse
@@ -40,6 +41,10 @@ class TextStore(Rows):
             (run_id, prompt and decode(Prompt, prompt), output and decode(Output, output))
             for run_id, prompt, output in await self.database.read(runs)
         ]
+
+    async def uploads(self, job: Job) -> list[Upload]:
+        prompts = query("SELECT prompt FROM cosmo_runs WHERE job = $1 AND prompt IS NOT NULL", job.id)
+        return [upload for (body,) in await self.database.read(prompts) for upload in decode(Prompt, body).uploads]
 
     async def calls(self, job: Job) -> list[ToolUse]:
         """Those that were noted as the job ran, in their order."""

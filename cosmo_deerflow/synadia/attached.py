@@ -33,6 +33,7 @@ from cosmo_deerflow.synadia.chunks import relayed_error, status_of
 from cosmo_deerflow.synadia.remote import ChunkStream, NoAgent, RemoteAgent, full_address
 from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, StreamingAxon, TextNeuron, split_keywords
 from cosmo_deerflow.synapse.context import (
+    ORIGIN,
     VIA,
     TaskContext,
     current_context,
@@ -49,7 +50,7 @@ from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 
 REDISCOVER_S = 60
 MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_CHARS = 1024, 128 << 20
-_OURS = {*PROMPT_SPELLINGS, "messages", "attachments", "stream", "clarification", "repair", VIA}
+_OURS = {*PROMPT_SPELLINGS, "messages", "attachments", "stream", "clarification", "repair", VIA, ORIGIN}
 
 
 @dataclass(eq=False)
@@ -154,6 +155,7 @@ class AttachedAgent(TextNeuron):
             streams_text = bool(input.get("stream", task.caller and task.caller.stream))
             fields = {name: value for name, value in input.items() if name not in _OURS}
             fields |= {"stream": streams_text, VIA: [*(task.caller.via if task.caller else []), task.trace_id]}
+            fields |= task.origin.as_envelope_fields() if task.origin else {}
             envelope = _envelope(_prompt_of(input), input.get("attachments"), fields, context)
             while True:
                 agent, closing = self._agent, AsyncExitStack()

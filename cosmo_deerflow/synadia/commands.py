@@ -19,7 +19,7 @@ INPUT = "cosmo_input"
 """The envelope field that holds a whole input for DeerFlow. A question ends the reply to such a request."""
 FIELDS = (
     *("objects", "conversation", "mode", "model", "assistant", "stream", "key", "token_budget", "output_schema"),
-    *("action", "handle", "filename", "part", "offset", "limit", "wrap_up", "state", "since", "search"),
+    *("action", "handle", "filename", "part", "offset", "limit", "wrap_up", "evidence", "state", "since", "search"),
 )
 USAGE = {
     "detach": ("/detach PROMPT", "start a job, and get its handle at once"),
@@ -28,6 +28,7 @@ USAGE = {
     "wrap-up": ("/wrap-up PROMPT", "write up what it has before its budget or its time is spent"),
     "final": ("/final PROMPT", "get the answer alone, without what the model says on its way"),
     "schema": ("/schema JSON PROMPT", "get the answer as JSON that fits that JSON Schema"),
+    "evidence": ("/evidence MODE PROMPT", "with /schema: check a quote for each field, and `report` or `require` that"),
     "result": ("/result HANDLE", "follow a job, or get its answer; a key does for the handle"),
     "stop": ("/stop HANDLE", "cancel a job; a key or a job id does for the handle"),
     "status": ("/status HANDLE", "show a job's state, tokens, files and tool calls at once"),
@@ -63,7 +64,7 @@ DESCRIPTION = (
     "follow-up, send `/continue HANDLE PROMPT`. `/final PROMPT` gives the answer alone. `/help` lists all commands."
 )
 _COMMAND = re.compile(rf"\s*/({'|'.join(USAGE)})(?:\s+|$)")
-_NAMED = {"continue": "conversation", "mode": "mode", "model": "model", "assistant": "assistant", "key": "key"}
+_NAMED = {"continue": "conversation"} | {name: name for name in ("mode", "model", "assistant", "key", "evidence")}
 _FLAGS: dict[str, Json] = {"detach": {"action": "detach"}, "wrap-up": {"wrap_up": True}, "final": {"stream": False}}
 _OF_A_JOB = ("result", "stop", "status", "finish", "transcript", "delete")
 _MAY_FOLLOW = {"key": (*_OF_A_JOB, "steer"), "continue": ("memory", "forget", "transcript"), "final": ("result",)}

@@ -21,7 +21,7 @@ from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, permission_te
 from cosmo_deerflow.synadia.commands import INPUT, Translator
 from cosmo_deerflow.synadia.sdk import IncomingPrompt
 from cosmo_deerflow.synadia.stream import CallerGone, ReplyStream, ReplyStreams
-from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, SynadiaMeta
+from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, Origin, SynadiaMeta
 from cosmo_deerflow.synapse.driver import NeuronClient, TaskDriver, TraceState
 from cosmo_deerflow.synapse.inputs import Json
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
@@ -192,6 +192,7 @@ class Prompt:
             max_file_bytes=max((self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1),  # less its name
             via=self._via(fields.get(VIA)),
         ).model_dump()
+        self._meta |= origin.as_meta() if (origin := Origin.in_envelope(fields)) else {}
         return None
 
     def _via(self, sent: JsonValue) -> list[str]:

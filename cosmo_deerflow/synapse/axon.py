@@ -22,7 +22,7 @@ from cosmo_deerflow.settings.loading import check_keywords
 from cosmo_deerflow.standby import Claim, Election, JobHost
 from cosmo_deerflow.synapse import policy, privates
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
-from cosmo_deerflow.synapse.context import CURRENT, SynadiaMeta, TaskContext
+from cosmo_deerflow.synapse.context import CURRENT, Origin, SynadiaMeta, TaskContext
 from cosmo_deerflow.synapse.outputs import Json, write_error
 from cosmo_deerflow.synapse.registry import census, claim_in, registers, subject
 from cosmo_deerflow.synapse.signals import SignalWriter
@@ -62,7 +62,7 @@ def split_keywords(keywords: Mapping[str, object]) -> tuple[AxonKeywords, Settin
     for name in "engrams", "effectors":
         if given.pop(name, None):
             raise BadSetting(f"{name}= would be ignored, since the agent calls only its own tools").then(
-                "To let DeerFlow call them, declare each as [tools.NAME] and run `cosmo-deerflow tools`"
+                "To let DeerFlow call them, declare each as [tools.NAME], or in tools="
             )
     check_keywords(given, also=ours)
     axon = {name: given.pop(name) for name in ours if name in given}
@@ -262,6 +262,7 @@ class StreamingAxon(Axon):
             max_tool_calls=policy.max_tool_calls(card, self.dendrite.glia) if card or self.dendrite.glia else None,
             emit=progress.emit,
             caller=self._caller(task),
+            origin=Origin.read(task.meta.get("origin")),
             owns_input=self._private,
             context_ref=task.payload.get("context_ref"),
             finalize=bool(task.payload.get("finalize")),

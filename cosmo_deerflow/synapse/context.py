@@ -1,21 +1,25 @@
 """What a Neuron may know of the TASK that it serves. cosmonapse passes it only the input."""
 
+import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from cosmonapse.envelope import ambient_trace, new_trace_id
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Emit, ignore
 from cosmo_deerflow.model.requests import MAX_PROMPT_CHARS, Caller, RequestContext
+from cosmo_deerflow.model.tool_calls import Chain
 from cosmo_deerflow.synapse.outputs import Json
 from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
 VIA = "cosmo_via"
 """The envelope field that lists the agents and traces which a prompt has come through."""
+ORIGIN = "cosmo_origin"
 CALLER_GONE = "caller_gone"
 """The STOP reason for a caller who vanished: the run is cancelled unless another follows it."""
 _NOT_WISHED = (CALLER_GONE, "retry", "part_lost", "shutting_down", "overloaded", "timed_out", "unreachable")
@@ -40,6 +44,38 @@ class SynadiaMeta(BaseModel):
     via: list[str] = Field(default_factory=list)  # the bridges that the prompt has crossed
 
 
+class Origin(BaseModel):
+    """Whose work a call is a part of. It is `meta.origin` of a signal, and ORIGIN in an envelope. Nothing signs it."""
+
+    caller: str | None = Field(default=None, max_length=200)
+    job_id: str | None = Field(default=None, max_length=200)
+    trace_id: str | None = Field(default=None, max_length=200)
+    root_id: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
+
+    @classmethod
+    def read(cls, sent: object) -> "Origin | None":
+        """None for what is not one."""
+        with suppress(ValidationError):
+            return cls.model_validate(sent) if sent else None
+        return None
+
+    @classmethod
+    def in_envelope(cls, fields: Json) -> "Origin | None":
+        ours, root_id = known if isinstance(known := fields.get(ORIGIN), dict) else {}, fields.get("root_id")
+        return cls.read(ours | ({"root_id": root_id} if root_id else {}))
+
+    def as_json(self) -> Json:
+        return self.model_dump(exclude_none=True)
+
+    def as_meta(self) -> Json:
+        return {"origin": self.as_json()} if self.as_json() else {}
+
+    def as_envelope_fields(self) -> Json:
+        """Synadia's Fabric refuses a `root_id` that comes without an id for the prompt itself."""
+        fabric: Json = {"root_id": self.root_id, "thread_id": secrets.token_hex(16)} if self.root_id else {}
+        return fabric | ({ORIGIN: self.as_json()} if self.as_json() else {})
+
+
 @dataclass
 class TaskContext:
     """The TASK that a Neuron is serving, across the calls of its Axon's repair loop."""
@@ -49,6 +85,7 @@ class TaskContext:
     task_id: str | None = None
     emit: Emit = ignore
     caller: SynadiaMeta | None = None
+    origin: Origin | None = None
     owns_input: bool = False  # nobody else reads the input, so the Neuron may empty it once it is parsed
     context_ref: str | None = None
     finalize: bool = False  # a Neuron that resumes a question restores it
@@ -66,7 +103,10 @@ class TaskContext:
     def request_context(self) -> RequestContext:
         """What the service needs of this."""
         meta, room = self.caller, max(self.size.room("") * 3 // 4 - 1024, 1)
+        origin, traces = self.origin, (step for step in (meta.via if meta else ()) if step.startswith("trc_"))
+        first_trace = (origin and origin.trace_id) or next(traces, self.trace_id)
         return RequestContext(
+            chain=Chain(first_trace, origin.root_id if origin else None),
             caller=Caller(self.sender, anonymous=not self.sender, private=meta.private) if meta else Caller(),
             trace_id=self.trace_id,
             emit=self.emit,

@@ -19,7 +19,7 @@ from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, RunCancelled
 from cosmo_deerflow.model.events import Emit, Event, Text, ignore
 from cosmo_deerflow.model.requests import Request
 from cosmo_deerflow.model.results import Result
-from cosmo_deerflow.synapse import liveness, privates
+from cosmo_deerflow.synapse import privates
 from cosmo_deerflow.synapse.liveness import LivenessProbe
 from cosmo_deerflow.synapse.local import LocalSynapse
 from cosmo_deerflow.synapse.outputs import read_error, read_result
@@ -61,13 +61,13 @@ class NeuronClient:
     It opens no Pathway: one would keep every signal, and on NATS let the reply overtake the progress.
     """
 
-    def __init__(self, dendrite: Dendrite, neuron_id: str) -> None:
+    def __init__(self, dendrite: Dendrite, neuron_id: str, probe_every_s: float | None = None) -> None:
         self.dendrite = dendrite
         self.neuron_id = neuron_id
         self.traces: dict[str, TaskDriver] = {}
         synapse = dendrite.synapse
         self.is_local = isinstance(synapse, LocalSynapse)
-        self.probe = None if self.is_local else LivenessProbe(synapse, dendrite.namespace, neuron_id)
+        self.probe = None if self.is_local else LivenessProbe(synapse, dendrite.namespace, neuron_id, probe_every_s)
         self._signals: Subscription | None = None
         self._has_heard = asyncio.Event()
 
@@ -137,6 +137,7 @@ class TaskDriver:
         self._neuron = neuron
         self._task_id: str | None = None
         self._question_id: str | None = None
+        self._calls: set[str] = set()  # the TASK's TOOL_CALLs, which are the parents of their results
         self._next_seq = 0
         self._heard_at = time.monotonic()
         self._signals: deque[Signal] = deque()
@@ -158,6 +159,7 @@ class TaskDriver:
             meta=dict(meta or {}),
         )
         self.state, self.lost_signals, self._task_id, self._next_seq = TraceState.WORKING, False, task.id, 0
+        self._calls.clear()
         await dendrite.emit(task)
         self._heard_at = time.monotonic()
 
@@ -178,7 +180,7 @@ class TaskDriver:
                     return item
             if (left_s := until - time.monotonic()) <= 0:
                 return None
-            await self._wait(min(left_s, liveness.PROBE_EVERY_S if probe else 3600))
+            await self._wait(min(left_s, probe.every_s if probe else 3600))
             if probe and not self._signals:
                 await probe.check(self._heard_at, sends_keepalives=self._next_seq > 0)
 
@@ -190,7 +192,10 @@ class TaskDriver:
 
     def put(self, signal: Signal) -> None:
         # Others are the Neuron's own dealings with its peers, or a second replica's.
-        if signal.type is SignalType.STOP or (signal.parent_id == self._task_id and signal.type is not SignalType.TASK):
+        is_ours = signal.parent_id == self._task_id and signal.type is not SignalType.TASK
+        if is_ours and signal.type is SignalType.TOOL_CALL:
+            self._calls.add(signal.id)
+        if is_ours or signal.type is SignalType.STOP or signal.parent_id in self._calls:
             self._signals.append(signal)
             self._wake()
 
@@ -199,7 +204,8 @@ class TaskDriver:
         if signal.type is SignalType.STOP:
             self.state = TraceState.IDLE
             raise RunCancelled("The run was stopped by a STOP on the Synapse")
-        if signal.parent_id != self._task_id:
+        is_a_result = signal.type is SignalType.TOOL_RESULT and signal.parent_id in self._calls
+        if signal.parent_id != self._task_id and not is_a_result:
             return None
         match signal.type:
             case SignalType.ERROR:

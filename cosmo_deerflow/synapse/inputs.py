@@ -22,6 +22,7 @@ from cosmo_deerflow.model.files import Attachment, StoredObject
 from cosmo_deerflow.model.requests import (
     ChatMessage,
     DeleteRequest,
+    EvidenceMode,
     FileRequest,
     JobRef,
     ListRequest,
@@ -76,6 +77,7 @@ class _Turn(_Wire):
     key: str | None = Field(None, min_length=1, max_length=requests.MAX_KEY_CHARS)
     token_budget: StrictInt | None = Field(None, ge=1, le=1 << 53)
     output_schema: Json | None = None
+    evidence: Annotated[EvidenceMode, BeforeValidator(lambda mode: str(mode).lower())] | None = None
     wrap_up: StrictBool = False
 
     @model_validator(mode="before")
@@ -141,6 +143,7 @@ FIELDS = frozenset({*_Input.model_fields, *PROMPT_SPELLINGS})
 _ACTIONS_OF = {
     "key": ("run", "detach", *get_args(JobAction)),
     "wrap_up": ("run", "detach"),
+    "evidence": ("run", "detach"),
     "clarification": ("run", "detach"),
     "token_budget": ("run", "detach"),
     "output_schema": ("run", "detach"),
@@ -251,6 +254,7 @@ def _run_request(parsed: _Input, *, is_chat: bool) -> RunRequest:
         key=parsed.key,
         token_budget=answer.token_budget if answer and parsed.token_budget is None else parsed.token_budget,
         output_schema=answer.output_schema if answer and parsed.output_schema is None else parsed.output_schema,
+        evidence=next((part.evidence for part in parts if part.evidence), None),
         user=parsed.user,
         wrap_up=any(part.wrap_up for part in parts),
         detach=parsed.action == "detach",
@@ -296,6 +300,7 @@ def _run_fields(request: RunRequest) -> Json:
     return {
         "action": "detach" if request.detach else None,
         "message" if request.is_chat else "prompt": request.prompt,
+        "evidence": request.evidence,
         "wrap_up": request.wrap_up or None,
         "history": history if history or request.is_chat else None,
         "clarification": request.reply and asdict(request.reply),

@@ -1,8 +1,10 @@
 """Whether a Neuron is there. A TASK for an absent one gets only silence."""
 
 import asyncio
+import math
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from contextlib import suppress
 
 from cosmonapse import Signal, SignalType, Synapse
 from cosmonapse.envelope import discover_signal
@@ -14,18 +16,21 @@ KEEPALIVE_S = 15  # between the signals of a StreamingAxon that has nothing to r
 PROBE_EVERY_S = 1
 ABSENT_S = 3  # for a Neuron that was never seen, or that said goodbye
 DEAD_S = 15  # for one that fell silent, perhaps only because it blocks its event loop
-STEADY_PROBES = 4  # enough for one that was blocked to answer its backlog
-LISTED = 20
+STEADY_PROBES = 4  # that are each answered once, which shows that there is no backlog left
+LISTED, MAX_OWED = 20, 10_000
+FRESH_S = 0.25  # for which a signal shows that its Neuron is there
 
 
 class LivenessProbe:
     """A watch on one Neuron. It asks with DISCOVER while TASKs wait, which any stock Dendrite answers.
 
     A host that was only blocked answers every probe in the end. One that leaves some unanswered for good
-    was gone in between, and a restarted host knows nothing of the TASKs from before.
+    was gone in between, and a restarted host knows nothing of the TASKs from before. Its REGISTER at the start
+    looks like an answer, so each probe asks twice. A restart that takes less than `every_s` may not show.
     """
 
-    def __init__(self, synapse: Synapse, namespace: str, neuron_id: str) -> None:
+    def __init__(self, synapse: Synapse, namespace: str, neuron_id: str, every_s: float | None = None) -> None:
+        self.every_s = every_s or PROBE_EVERY_S
         self._synapse = synapse
         self._namespace = namespace
         self._neuron_id = neuron_id
@@ -35,21 +40,27 @@ class LivenessProbe:
         self._probed_at = 0.0
         self._silent_probes = 0  # in a row
         self._steady_probes = 0  # in a row
-        self._owed = 0
-        self._back_at = 0.0  # when it was last heard after a silence
+        self._owed = deque[float](maxlen=MAX_OWED)  # the times of anyone's DISCOVERs that it has not answered
+        self._owed_before = 0  # how many, at the last probe
         self._gone_until = 0.0
+        self._heard_at = self._asked_at = -math.inf
+        self._has_spoken = asyncio.Event()
 
     def note(self, signal: Signal) -> None:
         sender = signal.directed.id if signal.directed and not signal.meta.get("standby") else None
-        if sender == self._neuron_id and signal.type not in (SignalType.TASK, SignalType.TASK_AWARDED):
-            if self._silent_probes > 1:
-                self._back_at = time.monotonic()
+        if signal.type is SignalType.DISCOVER:
+            if signal.payload.get("neuron") in (None, self._neuron_id) and not signal.payload.get("capabilities"):
+                self._owed.append(time.monotonic())
+        elif sender == self._neuron_id and signal.type not in (SignalType.TASK, SignalType.TASK_AWARDED):
             self._silent_probes = 0
             self._present = signal.type is not SignalType.DEREGISTER
+            self._heard_at = time.monotonic() if self._present else -math.inf
+            self._has_spoken.set()
             if not self._present:
                 self._gone_until = time.monotonic()
             elif signal.type is SignalType.REGISTER:
-                self._owed = max(self._owed - 1, 0)
+                with suppress(IndexError):
+                    self._owed.pop()
                 self._hosts_send_keepalives.add(signal.meta.get("keepalives") is True)
         elif sender and signal.type is SignalType.REGISTER:
             self._others[sender] = None
@@ -57,13 +68,10 @@ class LivenessProbe:
                 self._others.popitem(last=False)
 
     async def check(self, heard_at: float, *, sends_keepalives: bool) -> None:
-        """Call about once a second for a prompt that has heard nothing since `heard_at`."""
+        """Call about each `every_s` for a prompt that has heard nothing since `heard_at`."""
         now = time.monotonic()
-        if min(self._silent_probes * PROBE_EVERY_S, now - heard_at) >= (DEAD_S if self._present else ABSENT_S):
-            raise Unreachable(
-                f"The Neuron {quoted(self._neuron_id)} is absent or has died: it does not answer in the namespace "
-                f"{self._namespace} (others seen there: {', '.join(self._others) or 'none'})"
-            )
+        if min(self._silent_probes * self.every_s, now - heard_at) >= (DEAD_S if self._present else ABSENT_S):
+            raise self._absent()
         if sends_keepalives:  # such an Axon shares its id with replicas, so only its own silence tells
             if now - heard_at > 3 * KEEPALIVE_S:
                 raise Unreachable("The host that was running this prompt has died")
@@ -71,26 +79,49 @@ class LivenessProbe:
             raise Unreachable(f"The Neuron {quoted(self._neuron_id)} died or was cut off while it had this prompt")
         elif self._hosts_send_keepalives == {True} and now - heard_at > 3 * KEEPALIVE_S:
             raise Unreachable(f"The Neuron {quoted(self._neuron_id)} is silent: its TASK was lost, or its host died")
-        if now - self._probed_at >= PROBE_EVERY_S * 0.9:
+        if now - self._probed_at >= self.every_s * 0.9:
             await self.probe()
+
+    async def until_present(self, wait_s: float) -> None:
+        """For a TASK that is not sent yet. Raises Unreachable after `wait_s`."""
+        began = time.monotonic()
+        while self._heard_at < began - FRESH_S:
+            if (now := time.monotonic()) > began + wait_s:
+                raise self._absent()
+            self._has_spoken.clear()
+            if now - self._asked_at >= FRESH_S:  # all who wait share one question
+                self._asked_at = now
+                await self.ask(by_id=True)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(FRESH_S, wait_s)):
+                    await self._has_spoken.wait()
+
+    def _absent(self) -> Unreachable:
+        return Unreachable(
+            f"The Neuron {quoted(self._neuron_id)} is absent or has died: it does not answer in the namespace "
+            f"{self._namespace} (others seen there: {', '.join(self._others) or 'none'})"
+        )
 
     async def probe(self) -> None:
         self._probed_at = time.monotonic()
-        self._steady_probes = 0 if self._silent_probes else self._steady_probes + 1
+        is_steady = not self._silent_probes and len(self._owed) == self._owed_before
+        self._steady_probes = self._steady_probes + 1 if is_steady else 0
         if self._steady_probes >= STEADY_PROBES and self._owed:
-            self._owed, self._gone_until = 0, max(self._back_at, self._gone_until)
+            self._gone_until = max(self._owed[-1], self._gone_until)
+            self._owed.clear()
+        self._owed_before = len(self._owed)
         self._silent_probes += 1
-        self._owed += 1
-        if not await self.ask():
+        if not (await self.ask() and await self.ask()):
             self.forget_probes()  # our own Synapse is away, which says nothing of the Neuron
 
     def forget_probes(self) -> None:
         """For probes whose answers could not have reached us."""
-        self._silent_probes = self._owed = 0
+        self._silent_probes = 0
+        self._owed.clear()
 
-    async def ask(self) -> bool:
+    async def ask(self, *, by_id: bool = False) -> bool:
         """Sends a DISCOVER that nothing is concluded from. False if our Synapse did not take it."""
-        probe = discover_signal(neuron=self._neuron_id if self._present else None)
+        probe = discover_signal(neuron=self._neuron_id if self._present or by_id else None)
         try:
             async with asyncio.timeout(PROBE_EVERY_S):
                 await self._synapse.publish(subject(self._namespace, SignalType.DISCOVER), probe)

@@ -26,6 +26,7 @@ from cosmo_deerflow.model.results import (
     Answer,
     Data,
     Detached,
+    Evidence,
     FileInfo,
     FilePiece,
     JobIds,
@@ -69,6 +70,8 @@ class _Meta(BaseModel):
     omitted_sources: int = 0
     partial: bool = False
     stop_reason: StopReason | None = None
+    evidence: tuple[Evidence, ...] | None = None
+    tool_errors: tuple[str, ...] = ()
     presented: tuple[FileInfo, ...] = ()
     exact_data: str | None = None
     stopped: bool = False
@@ -160,6 +163,8 @@ def _write_answer(answer: Answer) -> Json:
     meta: Json = asdict(answer.ids) | {
         "title": answer.title,
         "stop_reason": answer.stop_reason,
+        "tool_errors": list(answer.tool_errors),
+        **({} if answer.evidence is None else {"evidence": list(map(asdict, answer.evidence))}),
         "usage": answer.usage.as_json(),
         "total_usage": answer.total_usage.as_json(),
         "artifacts": list(map(write_file, answer.files)),
@@ -225,6 +230,8 @@ def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) ->
         sources=meta.sources,
         unanswered=meta.unanswered_questions,
         stop_reason=meta.stop_reason,
+        evidence=meta.evidence,
+        tool_errors=meta.tool_errors,
         is_partial=meta.partial,
         omitted_sources=meta.omitted_sources,
     )

@@ -47,6 +47,7 @@ def repaired(answer: Answer, before: Answer) -> Answer:
     names = {file.filename for file in answer.files}
     files = (*(file for file in before.files if file.filename not in names and file.data is not None), *answer.files)
     usage, total_usage = before.usage + answer.usage, before.total_usage + answer.total_usage
+    answer = replace(answer, tool_errors=tuple(dict.fromkeys(before.tool_errors + answer.tool_errors)))
     return replace(
         answer, stop_reason=answer.stop_reason or before.stop_reason, files=files, usage=usage, total_usage=total_usage
     )

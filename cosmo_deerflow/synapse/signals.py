@@ -129,6 +129,7 @@ class SignalWriter:
         self._size = size
         self._guarded = guarded
         self._seq = 0
+        self._calls: dict[str, str] = {}  # the id of each TOOL_CALL that awaits its result
         self._open = True
         self._tasks = BackgroundTasks()
         self._timer = asyncio.get_running_loop().call_later(liveness.KEEPALIVE_S, self._keep_alive)
@@ -169,8 +170,13 @@ class SignalWriter:
     async def _send(self, event: Event) -> None:
         signal_type, payload = to_payload(event)
         self._seq += 1
+        signal = self._task.reply(signal_type, payload, self._directed, {"seq": self._seq - 1})
+        if isinstance(event, ToolCall):
+            self._calls[event.id] = signal.id
+        elif isinstance(event, ToolResult):
+            signal.parent_id = self._calls.pop(event.id, signal.parent_id)
         try:
-            await self._dendrite.emit(self._task.reply(signal_type, payload, self._directed, {"seq": self._seq - 1}))
+            await self._dendrite.emit(signal)
         except TraceLimitExceeded:
             self._open = False  # the limit is on signals; the run and its reply are still wanted
 

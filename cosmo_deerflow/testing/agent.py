@@ -93,6 +93,7 @@ class Agent:
     async def _play(self, incoming: list[Json]) -> None:
         run, out = self._run, self._out
         run.record("run.start", "trace", {"chain": "unknown"})
+        self._thread.pending = []
         self._thread.apply({"messages": incoming})
         out.values(self._thread.values)
         self._progress.count_message()
@@ -138,9 +139,12 @@ class Agent:
             self._out.message(update["messages"][0])
             self._out.update(update)
             self._progress.count_message()
+            self._thread.pending += update["messages"] if self._version == "2.1" else []
             return update
 
-        for update in await asyncio.gather(*map(use, calls)):
+        updates = await asyncio.gather(*map(use, calls))
+        self._thread.pending = []
+        for update in updates:
             self._presented.update(update.get("artifacts", ()))
             self._thread.apply(update)
         self._out.values(self._thread.values)

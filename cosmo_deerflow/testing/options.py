@@ -31,6 +31,8 @@ class Options:
     """More tools for the model, such as `web_search`."""
     mcp_servers: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     """The `mcpServers` of `extensions_config.json`. Those of type `http` are really called."""
+    interceptor: bool = True
+    """Calls to the server `bus` name their thread, as after `cosmo-deerflow tools --install`."""
     browser: bool = False
     """Offers `browser_navigate`, which adds a frame to the thread's artifacts."""
     skills: Mapping[str, str] = field(default_factory=SKILLS.copy)

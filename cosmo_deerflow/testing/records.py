@@ -143,6 +143,8 @@ class Thread:
     """The step that a run is in, or did not finish."""
     failed_checkpoint_id: str | None = field(default=None, repr=False)
     """The latest checkpoint whose next step was cancelled."""
+    pending: list[Json] = field(default_factory=list, repr=False)
+    """The results of a step that has not ended. 2.1's state shows them, and the next run drops them."""
     files: Files = field(default_factory=Files, repr=False)
     runs: list[Run] = field(default_factory=list, repr=False)
     """Oldest first."""

@@ -62,6 +62,10 @@ class RunRequest(BaseModel):
             if isinstance(raw, dict) and raw.get("type") == "remove":
                 messages.append(message("remove", "", id=raw.get("id")))
                 continue
+            if isinstance(raw, dict) and raw.get("type") == "tool" and raw.get("tool_call_id"):
+                fields = {name: raw.get(name) for name in ("id", "name", "tool_call_id", "status")}
+                messages.append(message("tool", raw.get("content", ""), artifact=None, **fields))
+                continue
             kind = ROLES.get(str(raw.get("role", raw.get("type")))) if isinstance(raw, dict) else None
             if kind is None or not isinstance(raw.get("content"), str | list):
                 raise Refusal(400, f"Invalid message at input.messages[{index}]: needs a role and content")

@@ -165,7 +165,8 @@ async def state(request: web.Request) -> web.Response:
     latest, nodes = thread.checkpoints[-1], _next_nodes(request, thread)
     checkpoint = {"id": latest.checkpoint_id, "ts": latest.created_at.isoformat()}
     tasks = [{"id": latest.checkpoint_id, "name": node} for node in nodes]
-    return reply(_checkpoint_view(latest, latest.values) | {"checkpoint": checkpoint, "next": nodes, "tasks": tasks})
+    values = latest.values | ({"messages": thread.messages + thread.pending} if thread.pending else {})
+    return reply(_checkpoint_view(latest, values) | {"checkpoint": checkpoint, "next": nodes, "tasks": tasks})
 
 
 @routes.post(f"{THREAD}/history")

@@ -79,7 +79,11 @@ class Tools:
             case name if name in self._scripted:
                 return self._shortened(name, await self._use_scripted(name, args))
             case name if name in self._mcp:
-                return self._shortened(name, await mcp.call(name, *self._mcp[name], args))
+                server, tool = self._mcp[name]
+                if self._context.store.options.interceptor and name == f"bus_{tool}":
+                    headers = server.headers | {"Cosmo-Thread": self._context.thread.thread_id}
+                    server = server.model_copy(update={"headers": headers})
+                return self._shortened(name, await mcp.call(name, server, tool, args))
             case "browser_navigate":
                 frame = f".browser-frames/browser-navigate-{new_id()[:8]}.jpg"
                 self._context.thread.outputs[frame] = b"\xff\xd8\xff\xd9"

@@ -1,11 +1,13 @@
 """A prompt's files, put into its thread, and the names of those that a run presents."""
 
+import asyncio
+import hashlib
 import io
 import posixpath
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from typing import IO
+from typing import IO, cast
 
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import BadInput
@@ -44,7 +46,18 @@ async def upload(
             files.append((stored.filename, file))
         names = upload_names((name for name, _ in files), await gateway.upload_names(thread_id))
         await confirm()
-        return await gateway.upload(thread_id, {name: file for name, (_, file) in zip(names, files, strict=True)})
+        uploads = await gateway.upload(thread_id, {name: file for name, (_, file) in zip(names, files, strict=True)})
+        for one, (_, sent) in zip(uploads, files, strict=True):
+            if text := one.converted:
+                piece = await gateway.download(thread_id, text.virtual_path, 0, text.size or 1)
+                sent = io.BytesIO(piece.data if piece else b"")
+            (text or one).sha256 = await asyncio.to_thread(_sha256, sent)
+        return uploads
+
+
+def _sha256(file: IO[bytes]) -> str:
+    file.seek(0)
+    return hashlib.file_digest(cast(io.BytesIO, file), "sha256").hexdigest()
 
 
 async def discard_objects(request: RunRequest, bucket: Bucket | None) -> None:

@@ -41,6 +41,7 @@ async def recall(gateway: Gateway, thread_id: str, run_id: str, record: Run) -> 
     state, turn = await gateway.state(thread_id), [*record.lost, run_id]
     if state is None:
         return None
+    state.messages = [message for message in state.messages if message.id not in record.removed]
     messages, is_last = _own_messages(state.messages, turn)
     files = (state.artifacts or [])[record.after_files :]
     if not is_last:

@@ -9,9 +9,11 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.gateway import request
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.launch import thread_gone
+from cosmo_deerflow.gateway.wire import Message
 from cosmo_deerflow.model import steering
 from cosmo_deerflow.model.jobs import MOVED_ON, Job, Run
 from cosmo_deerflow.model.stored import Prompt
+from cosmo_deerflow.model.tool_calls import BUS_PREFIX, is_unanswered
 from cosmo_deerflow.threads import history, records
 from cosmo_deerflow.threads.runs import ListedRun
 
@@ -24,15 +26,19 @@ async def start_request(
     if run.step != "prompt" and not (listed and listed[0].run.job in (job.id, job.predecessor)):
         raise (job.error or MOVED_ON).error() if listed else thread_gone()
     if run.step == "resume":
+        run = replace(run, removed=())  # the request of an earlier try may never have arrived
         stored = await history.recall(gateway, thread_id, run.lost[-1], run)
-        last = stored.messages[-1] if stored else None
-        input = request.without(str(last.id)) if last and last.is_failure else None
+        removed = _to_redo(stored.messages, job.error.tool if job.error else None) if stored else []
+        results, run = request.unstored_results(stored.messages if stored else []), replace(run, removed=tuple(removed))
+        input: JsonValue = request.without(*removed) if removed else {"messages": results} if results else None
         # A run that was lost before it stored its prompt is sent again.
         if not (stored or (input := await gateway.run_input(thread_id, run.lost[0]))):
             raise (job.error or MOVED_ON).error()
-        return request.resume_body(input, run.choice, {records.MAIN: records.dump(run)}), run
+        return request.resume_body(input, run.choice, _metadata(run)), run
     unstored: list[JsonValue] = []
-    if run.step == "steer" and not await history.recall(gateway, thread_id, listed[0].id, listed[0].run):
+    if run.step == "steer" and (stored := await history.recall(gateway, thread_id, listed[0].id, listed[0].run)):
+        unstored = request.unstored_results(stored.messages)
+    elif run.step == "steer":
         match await gateway.run_input(thread_id, next(iter(listed[0].run.lost), listed[0].id)):
             case {"messages": list(messages)}:  # that run was interrupted before it stored them
                 unstored = messages
@@ -40,7 +46,7 @@ async def start_request(
     if job.untold:
         text = steering.message(job.untold, finishes=job.stop_reason is not None, prompt=text)
         if prompt.schema and run.step == "steer":
-            text += f"\n\n{schemas.instruction(json.loads(prompt.schema))}"
+            text += f"\n\n{schemas.instruction(json.loads(prompt.schema), with_evidence=bool(run.evidence))}"
         run = replace(run, told=len(job.steers), stop_reason=job.stop_reason)
     if listed or job.predecessor:
         if not (checkpoint := await gateway.checkpoint(thread_id)):
@@ -56,8 +62,28 @@ async def start_request(
         history=() if listed else prompt.history,
         uploads=prompt.uploads,
         options=run.choice,
-        metadata={records.MAIN: records.dump(run)},
+        metadata=_metadata(run),
         checkpoint=checkpoint if listed else None,
         notes={records.MAIN: {"v": 1, "schema": prompt.schema}} if prompt.schema else None,
     )
     return body, run
+
+
+def _metadata(run: Run) -> dict[str, records.Metadata]:
+    dumped = records.dump(run)
+    dumped.pop("chain", None)
+    return {records.MAIN: dumped}
+
+
+def _to_redo(messages: list[Message], tool: str | None) -> list[str]:
+    """The ids of the messages that a resumption takes back, so that the model is asked for them again: its failure,
+    or all from its call of the required `tool` that gave no answer. If a subagent made that, any `task` may be it."""
+    results = {message.tool_call_id: message for message in messages if message.type == "tool"}
+    latest = next((message for message in reversed(messages) if message.is_lead), None)
+    calls = [(at, call, results.get(call.id)) for at, message in enumerate(messages) for call in message.tool_calls]
+    its = [(at, result) for at, call, result in calls if result and call.name == f"{BUS_PREFIX}{tool}"]
+    failed = [at for at, result in its if result.is_tool_error and is_unanswered(str(tool), result.text)]
+    still_open = [at for at, _, result in calls if not result and messages[at] is latest]
+    if tool and (places := failed or still_open or [at for at, call, _ in calls if call.name == "task"]):
+        return [message.id for message in messages[places[0] :] if message.id]
+    return [str(message.id) for message in messages[-1:] if message.is_failure]

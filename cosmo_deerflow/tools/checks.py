@@ -1,8 +1,10 @@
 """What `doctor` checks of the tools: from DeerFlow's config, through the server, to each target."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -10,11 +12,14 @@ from pydantic import BaseModel, JsonValue
 
 from cosmo_deerflow.errors import BadSetting, BridgeError, LoginFailed, Unreachable, one_line
 from cosmo_deerflow.gateway.client import Gateway
+from cosmo_deerflow.model.tool_calls import SERVER_NAME
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.tools import ToolSettings
+from cosmo_deerflow.synapse.context import Origin
 from cosmo_deerflow.synapse.registry import census
-from cosmo_deerflow.tools.http import IN_USE
-from cosmo_deerflow.tools.server import SERVER_NAME, checked_token
+from cosmo_deerflow.tools.http import IN_USE, LAST_CALL
+from cosmo_deerflow.tools.install import HOW_TO_INSTALL, MARK, installed_at
+from cosmo_deerflow.tools.server import checked_token
 from cosmo_deerflow.tools.targets import AgentTarget, Connections, Target, open_targets
 from cosmo_deerflow.tools.toolbox import definitions
 
@@ -55,6 +60,15 @@ class _McpConfig(BaseModel):
     mcp_servers: dict[str, _Entry]
 
 
+@dataclass(frozen=True, slots=True)
+class ServerState:
+    """Whether an MCP client has used the server; when a tool was last called, and whether that named its thread."""
+
+    is_in_use: bool = False
+    called_at: float = 0
+    had_thread: bool = False
+
+
 async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | None]]:
     """Each check's name, and its problem if it has one. What cannot be known is left out."""
     settings = process.settings
@@ -64,11 +78,11 @@ async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | No
         yield "tools_config", str(error)
         return
     yield "tools_config", None
-    is_in_use = asyncio.create_task(_check_server(settings, token))
-    checks: dict[str, Awaitable[object]] = {
-        "tools_server": is_in_use,
-        "tools_in_deerflow": _check_deerflow(settings, is_in_use),
-    }
+    server = asyncio.create_task(check_server(settings, token))
+    entry = asyncio.create_task(_check_deerflow(settings, server))
+    checks: dict[str, Awaitable[object]] = {"tools_server": server, "tools_in_deerflow": entry}
+    if not all(tool.open and not tool.required for tool in settings.tools.values()):
+        checks["tools_interceptor"] = _check_interceptor(settings, server, entry)
     for name, tool in settings.tools.items():
         if not tool.effector:  # it answers only real calls, and those have effects
             checks[f"tool_{name}"] = _check_target(process, tool, targets[name])
@@ -89,8 +103,7 @@ async def _problem(check: Awaitable[object]) -> BridgeError | None:
     return None
 
 
-async def _check_server(settings: Settings, token: str) -> bool:
-    """Whether an MCP client has used the server."""
+async def check_server(settings: Settings, token: str) -> ServerState:
     url = settings.tools_url
     headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
     try:
@@ -105,10 +118,27 @@ async def _check_server(settings: Settings, token: str) -> bool:
         raise Unreachable(f"No tools server answers at {url}: run `cosmo-deerflow tools`") from None
     if served != set(definitions(settings.tools)):
         raise BadSetting(f"The server at {url} offers other tools ({', '.join(sorted(served))}): restart it")
-    return IN_USE in response.headers
+    return ServerState(IN_USE in response.headers, *json.loads(response.headers.get(LAST_CALL, "null")) or ())
 
 
-async def _check_deerflow(settings: Settings, is_in_use: Awaitable[bool]) -> None:
+async def _check_interceptor(settings: Settings, server: Awaitable[ServerState], entry: Awaitable[_Entry]) -> None:
+    """By the latest call, or else by the files that `--install` wrote on this machine, or else by DeerFlow's entry."""
+    state, changed_at = ServerState(), installed_at(settings)
+    with suppress(BridgeError):
+        state = await server
+    if state.called_at > (changed_at or 0) and not state.had_thread:
+        cause = "DeerFlow's latest call named no thread, so it lacked the interceptor or could not import it"
+        raise BadSetting(cause).then(HOW_TO_INSTALL)
+    if not (state.had_thread or changed_at):
+        listed = None
+        with suppress(BridgeError):
+            listed = await entry
+        if listed is None or MARK in listed.headers:
+            raise _Unknown("")
+        raise BadSetting("DeerFlow's entry for the tools was made without the interceptor").then(HOW_TO_INSTALL)
+
+
+async def _check_deerflow(settings: Settings, server: Awaitable[ServerState]) -> _Entry:
     gateway = Gateway(settings.model_copy(update={"deerflow_timeout_s": WAIT_S}))
     try:
         config = _McpConfig.model_validate_json((await gateway.http.request("GET", "/api/mcp/config")).content)
@@ -119,11 +149,11 @@ async def _check_deerflow(settings: Settings, is_in_use: Awaitable[bool]) -> Non
     ours = {name: entry for name, entry in config.mcp_servers.items() if _may_lead_to_us(name, entry, settings)}
     for entry in ours.values():
         if entry.enabled and entry.type == "http" and "authorization" in map(str.lower, entry.headers):
-            return
+            return entry
     # Runs use an edit of the file at once, but the API shows it only after a restart.
     may_be_stale = False
     with suppress(BridgeError):
-        may_be_stale = await is_in_use
+        may_be_stale = (await server).is_in_use
     if may_be_stale:
         raise _Unknown("")
     names = one_line(", ".join(ours))
@@ -132,9 +162,7 @@ async def _check_deerflow(settings: Settings, is_in_use: Awaitable[bool]) -> Non
         if ours
         else f"DeerFlow lists no MCP server at {settings.tools_url}"
     )
-    raise BadSetting(problem).then(
-        "Put what `cosmo-deerflow tools --print-entry` prints in its extensions_config.json, and restart it"
-    )
+    raise BadSetting(problem).then(HOW_TO_INSTALL)
 
 
 def _may_lead_to_us(name: str, entry: _Entry, settings: Settings) -> bool:
@@ -157,7 +185,7 @@ async def _check_target(process: Connections, tool: ToolSettings, target: Target
         await target.find()
     elif tool.engram:
         try:
-            await asyncio.wait_for(target.call({"text": "doctor", "top_k": 1}, _never_asked), WAIT_S)
+            await asyncio.wait_for(target.call({"text": "doctor", "top_k": 1}, Origin(), _never_asked), WAIT_S)
         except TimeoutError:
             raise absent from None
     elif tool.neuron == process.settings.neuron_id:

@@ -25,6 +25,7 @@ QUICK_S = 0.2  # an answer that comes sooner needs no keeping alive
 KEEPALIVE_S = 10.0
 RETRY_MS = 10_000
 IN_USE = "Cosmo-Tools-In-Use"  # tells `doctor` that an MCP client has been here with the token
+LAST_CALL = "Cosmo-Tools-Last-Call"  # and when a tool was last called, and whether that call named its thread
 LOST = "The call was lost: the tools server was restarted, or the connection to it was cut. It may have had its effect."
 _SSE = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
@@ -35,8 +36,9 @@ Asgi = Callable[[Message, Callable[[], Awaitable[Message]], Callable[[Message], 
 class Endpoint:
     """Serves `/mcp` from the SDK's stateless ASGI app. A request whose connection closes is cancelled."""
 
-    def __init__(self, app: Asgi, token: str) -> None:
+    def __init__(self, app: Asgi, token: str, last_call: Callable[[], object]) -> None:
         self._app = app
+        self._last_call = last_call
         self._token = token.encode()
         self._in_use: dict[str, str] = {}
 
@@ -87,9 +89,10 @@ class Endpoint:
         }
         await self._app(scope, incoming.get, send)
         start, *parts = sent
+        for_doctor = self._in_use | {LAST_CALL: json.dumps(self._last_call())}
         return web.Response(
             status=start["status"],
-            headers=[(name.decode(), value.decode()) for name, value in start["headers"]] + [*self._in_use.items()],
+            headers=[(name.decode(), value.decode()) for name, value in start["headers"]] + [*for_doctor.items()],
             body=b"".join(part.get("body", b"") for part in parts),
         )
 

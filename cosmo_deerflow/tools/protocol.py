@@ -10,7 +10,9 @@ from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from cosmo_deerflow.errors import BridgeError, one_line
+from cosmo_deerflow.model.tool_calls import failure_text
 from cosmo_deerflow.tools.http import Asgi
+from cosmo_deerflow.tools.interceptor import THREAD_HEADER
 from cosmo_deerflow.tools.toolbox import Toolbox
 
 
@@ -25,11 +27,14 @@ async def mcp_app(toolbox: Toolbox) -> AsyncIterator[Asgi]:
     async def list_tools(_: ServerRequestContext[object], __: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=tools)
 
-    async def call_tool(_: ServerRequestContext[object], call: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(
+        context: ServerRequestContext[object], call: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        thread_id = context.request.headers.get(THREAD_HEADER) if context.request else None
         try:
-            text, failed = await toolbox.call(call.name, call.arguments or {}), False
+            text, failed = await toolbox.call(call.name, call.arguments or {}, thread_id), False
         except BridgeError as error:
-            text, failed = f"{one_line(call.name, 64)} failed ({one_line(error.wire_code, 64)}): {error}", True
+            text, failed = failure_text(one_line(call.name, 64), one_line(error.wire_code, 64), error), True
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
 
     server = Server[object](

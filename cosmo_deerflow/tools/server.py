@@ -7,28 +7,34 @@ from contextlib import AsyncExitStack
 from importlib.util import find_spec
 
 from aiohttp import web
-from pydantic import JsonValue
 
 from cosmo_deerflow.errors import BadInput, BadSetting
 from cosmo_deerflow.schemas import check_schema
-from cosmo_deerflow.settings.loading import ENV_PREFIX
-from cosmo_deerflow.settings.tools import DEFAULT_TOOLS_PORT, ToolServerSettings
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.tools import ToolServerSettings
+from cosmo_deerflow.store.opening import Database, database_for, is_shared
+from cosmo_deerflow.tools.askers import Askers
 from cosmo_deerflow.tools.http import MAX_REQUEST_BYTES, Endpoint
+from cosmo_deerflow.tools.install import TOKEN_VARIABLE, deerflow_entry
 from cosmo_deerflow.tools.targets import Connections, open_targets
 from cosmo_deerflow.tools.toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 
-SERVER_NAME = "bus"
-TOKEN_VARIABLE = f"{ENV_PREFIX}TOOLS_TOKEN"
+
+class PortTaken(BadSetting):
+    """The server cannot listen."""
 
 
-def deerflow_entry(settings: ToolServerSettings) -> dict[str, JsonValue]:
-    """What DeerFlow's extensions_config.json needs. DeerFlow reads the token from its own environment."""
-    headers: JsonValue = {"Authorization": f"${TOKEN_VARIABLE}", "Prefer": "processing"}
-    return {
-        "mcpServers": {SERVER_NAME: {"enabled": True, "type": "http", "url": settings.tools_url, "headers": headers}}
-    }
+def own_database(settings: Settings) -> Database | None:
+    """For a server with no host in its process, which cannot know the file that a host takes by default."""
+    if is_shared(settings):
+        return database_for(settings)
+    if closed := [name for name, tool in settings.tools.items() if not tool.open or tool.required]:
+        raise BadSetting(
+            f"The tool {closed[0]} must know its caller's job, so job_store must name the hosts' store"
+        ).then("Set it, or serve the tools from `start` with tools_port, or make each tool `open` and none `required`")
+    return None
 
 
 async def checked_token(settings: ToolServerSettings) -> str:
@@ -47,31 +53,33 @@ async def checked_token(settings: ToolServerSettings) -> str:
     return settings.tools_token.get_secret_value()
 
 
-async def serve_tools(process: Connections) -> Callable[[float], Awaitable[None]]:
+async def serve_tools(process: Connections, database: Database | None) -> Callable[[float], Awaitable[None]]:
     """Serves until the process's stack closes. Returns what drains the calls sooner, given seconds of grace."""
     settings, stack = process.settings, process.stack
     token = await checked_token(settings)
     from cosmo_deerflow.tools.protocol import mcp_app  # an extra, and a second to import
 
-    toolbox = Toolbox(settings.tools, await open_targets(process))
+    if database:
+        await database.open()
+    toolbox = Toolbox(settings.tools, await open_targets(process), Askers(settings, database))
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     sdk = AsyncExitStack()
     stack.push_async_callback(sdk.aclose)  # told of the process's error, its task group would wrap it
-    endpoint = Endpoint(await sdk.enter_async_context(mcp_app(toolbox)), token)
+    endpoint = Endpoint(await sdk.enter_async_context(mcp_app(toolbox)), token, lambda: toolbox.last_call)
     app.router.add_route("*", "/mcp{slash:/?}", endpoint.handle)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     stack.push_async_callback(toolbox.aclose, 0)
     try:
-        await web.TCPSite(runner, settings.tools_host, settings.tools_port or DEFAULT_TOOLS_PORT, backlog=1024).start()
+        await web.TCPSite(runner, settings.tools_host, settings.tools_port_or_default, backlog=1024).start()
     except (OSError, UnicodeError) as error:
-        raise BadSetting(f"The tools cannot listen at {settings.tools_url}: {error}").then(
+        raise PortTaken(f"The tools cannot listen at {settings.tools_url}: {error}").then(
             "Set tools_port or tools_host"
         ) from None
     log.info(
-        "serving the tools %s at %s. Every user of a DeerFlow gets them that has %s in its environment, and this in "
-        "its extensions_config.json: %s",
+        "serving the tools %s at %s. DeerFlow needs %s in its environment, and `cosmo-deerflow tools --install "
+        "DEERFLOW_DIR`, which adds the interceptor and this entry: %s",
         *(", ".join(settings.tools), settings.tools_url, TOKEN_VARIABLE, json.dumps(deerflow_entry(settings))),
     )
     return toolbox.aclose

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import Protocol
 
 from cosmonapse import Dendrite, Directed, Signal, SignalType, Synapse, new_event_id, new_trace_id
 from cosmonapse.envelope import recall_signal, tool_call_signal
+from cosmonapse.synapse.base import Subscription
+from nats import errors as nats_errors
 from pydantic import JsonValue
 from pydantic_core import from_json
 from synadia_ai.agents import Envelope
@@ -20,8 +23,8 @@ from cosmo_deerflow.model.events import ignore
 from cosmo_deerflow.model.tool_calls import marked
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.tools import ToolSettings
-from cosmo_deerflow.synadia.remote import RemoteAgent
-from cosmo_deerflow.synapse.context import VIA
+from cosmo_deerflow.synadia.remote import NoAgent, RemoteAgent
+from cosmo_deerflow.synapse.context import VIA, Origin
 from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
 from cosmo_deerflow.synapse.registry import subject
 from cosmo_deerflow.synapse.signals import Clarification, Output, Permission
@@ -33,6 +36,9 @@ Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
 STOP_REASON = "DeerFlow no longer waits for this tool call"
 STOP_S = 2
 RECONNECT_S = 30
+AWAY_S = 60  # that a call waits for a target which is not there
+LOOK_AGAIN_S = 0.5
+PROBE_EVERY_S = 0.25  # so that a Neuron which is restarted at once is known to have lost its call
 
 
 class Connections(Protocol):
@@ -50,7 +56,7 @@ class Connections(Protocol):
 class Target(Protocol):
     """Something on the bus that answers calls."""
 
-    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+    async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         """Its output, however long that takes. Raises a BridgeError. Sends STOP if it is left early."""
 
 
@@ -60,20 +66,31 @@ async def open_targets(process: Connections) -> dict[str, Target]:
     targets: dict[str, Target] = {}
     for name, tool in tools.items():
         if tool.agent:
-            targets[name] = AgentTarget(await process.link(), tool.agent)
+            targets[name] = AgentTarget(await process.link(), tool)
     if len(targets) == len(tools):
         return targets
     synapse = await process.synapse()
     dendrite = Dendrite(synapse=synapse, namespace=process.namespace, dendrite_id="deerflow-tools", heartbeat_s=0)
     await stack.enter_async_context(dendrite)
     requests = Requests(dendrite)
-    await requests.start()
+    await requests.start(stack)
     for name, tool in tools.items():
         if tool.neuron:
-            targets[name] = NeuronTarget(await stack.enter_async_context(NeuronClient(dendrite, tool.neuron)))
+            client = await stack.enter_async_context(NeuronClient(dendrite, tool.neuron, PROBE_EVERY_S))
+            targets[name] = NeuronTarget(client, tool)
         elif not tool.agent:
             targets[name] = (EffectorTarget if tool.effector else EngramTarget)(requests, tool)
     return targets
+
+
+def _patience_s(tool: ToolSettings) -> float:
+    """It ends a little before the call's limit, so that the error can say that the target is away."""
+    return min(AWAY_S, max(tool.limit_s - 2, tool.limit_s / 2))
+
+
+def _with_origin(tool: ToolSettings, arguments: Json, origin: Origin) -> Json:
+    """A stock Axon or Effector shows its function no `meta`."""
+    return arguments | {tool.origin_as: origin.as_json()} if tool.origin_as else arguments
 
 
 def _refuse_forged_answer(input: object) -> None:
@@ -104,17 +121,20 @@ async def _answer(ending: Clarification | Permission, ask: Ask) -> JsonValue:
 class NeuronTarget:
     """A Neuron, whose TASK's input is the arguments."""
 
-    def __init__(self, client: NeuronClient) -> None:
+    def __init__(self, client: NeuronClient, tool: ToolSettings) -> None:
         self._client = client
+        self._tool = tool
 
-    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+    async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         _refuse_forged_answer(arguments)
+        if self._client.probe:
+            await self._client.probe.until_present(_patience_s(self._tool))
         with self._client.open(marked(new_trace_id())) as task:
             try:
-                await task.send(arguments)
+                await task.send(_with_origin(self._tool, arguments, origin), origin.as_meta())
                 while not isinstance(ending := await task.follow(ignore), Output):
-                    answer = await _answer(ending, ask)
-                    await task.send({"clarification": {"question": ending.payload.get("question"), "answer": answer}})
+                    reply: Json = {"question": ending.payload.get("question"), "answer": await _answer(ending, ask)}
+                    await task.send(_with_origin(self._tool, {"clarification": reply}, origin), origin.as_meta())
                 return ending.value
             finally:
                 if task.state in (TraceState.WORKING, TraceState.ASKING):
@@ -124,9 +144,9 @@ class NeuronTarget:
 class AgentTarget:
     """A Synadia agent. It is sent a lone `prompt` as it is, and any other arguments as JSON."""
 
-    def __init__(self, link: NatsConnection, address: str) -> None:
+    def __init__(self, link: NatsConnection, tool: ToolSettings) -> None:
         self._link = link
-        self._address = address
+        self._tool = tool
         self._search = SharedCall(self._find)
 
     async def find(self) -> RemoteAgent:
@@ -135,14 +155,26 @@ class AgentTarget:
 
     async def _find(self) -> RemoteAgent:
         """Unsigned: a signature would lend the host's identity to every user of DeerFlow."""
-        return await RemoteAgent.find(await self._link.connect(), self._address, RECONNECT_S)
+        return await RemoteAgent.find(await self._link.connect(), self._tool.target, RECONNECT_S)
 
-    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+    async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         lone = arguments.get("prompt") if len(arguments) == 1 else None
         prompt = lone if isinstance(lone, str) else json.dumps(arguments, ensure_ascii=False)
         with suppress(ValueError):  # an exposed Neuron may take a JSON prompt as its input
             _refuse_forged_answer(from_json(prompt.strip("\ufeff")))
-        envelope = Envelope.model_validate({"prompt": prompt, VIA: [marked(new_trace_id())]})
+        envelope = Envelope.model_validate(
+            {"prompt": prompt, VIA: [marked(new_trace_id())], **origin.as_envelope_fields()}
+        )
+        until = time.monotonic() + _patience_s(self._tool)
+        while True:
+            try:
+                return await self._prompt(envelope, ask)
+            except NoAgent:
+                if time.monotonic() > until:
+                    raise
+            await asyncio.sleep(LOOK_AGAIN_S)
+
+    async def _prompt(self, envelope: Envelope, ask: Ask) -> JsonValue:
         async with (await self.find()).prompt(envelope) as stream:
             try:
                 while not isinstance(ending := await stream.follow(ignore), Output):
@@ -153,19 +185,41 @@ class AgentTarget:
             return ending.value
 
 
+async def _unsubscribe(subscription: Subscription) -> None:
+    with suppress(RuntimeError, OSError, nats_errors.Error):  # the Synapse is closed already
+        await subscription.unsubscribe()
+
+
 class Requests:
-    """TOOL_CALLs and RECALLs that await their replies. `Dendrite.recall` would take a refusal for no hits."""
+    """TOOL_CALLs and RECALLs that await their replies. `Dendrite.recall` would take a refusal for no hits.
+
+    An Effector or an Engram shows no sign of life but one REGISTER, when it starts. It has then missed what was sent
+    before, so that is sent again.
+    """
 
     def __init__(self, dendrite: Dendrite) -> None:
         self._dendrite = dendrite
         self._synapse = dendrite.synapse
         self._namespace = dendrite.namespace
         self._waiting: dict[str | None, asyncio.Future[Signal]] = {}
+        self._recent: dict[str, tuple[Signal, float]] = {}  # each request, and until when it may be sent again
 
-    async def start(self) -> None:
-        """The subscriptions end with the process's connection."""
-        for kind in (SignalType.TOOL_RESULT, SignalType.RECALLED):
-            await self._synapse.subscribe(subject(self._namespace, kind), self._take)
+    async def start(self, stack: AsyncExitStack) -> None:
+        takers = {
+            SignalType.TOOL_RESULT: self._take,
+            SignalType.RECALLED: self._take,
+            SignalType.REGISTER: self._repeat,
+        }
+        for kind, take in takers.items():
+            taking = await self._synapse.subscribe(subject(self._namespace, kind), take)
+            stack.push_async_callback(_unsubscribe, taking)
+
+    async def _repeat(self, register: Signal) -> None:
+        if register.directed and register.payload.get("role", "neuron") != "neuron":
+            for request, until in list(self._recent.values()):
+                is_for_it = request.directed and request.directed.id == register.directed.id
+                if is_for_it and request.ts < register.ts and time.monotonic() < until:
+                    await self._synapse.publish(subject(self._namespace, request.type), request)
 
     async def _take(self, signal: Signal) -> None:
         if (reply := self._waiting.get(signal.parent_id)) and not reply.done():
@@ -176,6 +230,7 @@ class Requests:
         if size.room(request.payload) < 0:
             raise BadInput(f"The arguments are larger than the Synapse carries ({size.limit} bytes)")
         reply = self._waiting[request.id] = asyncio.get_running_loop().create_future()
+        self._recent[request.id] = request, time.monotonic() + AWAY_S
         try:
             await self._synapse.publish(subject(self._namespace, request.type), request)
             payload: Json = (await reply).payload
@@ -184,7 +239,7 @@ class Requests:
                 await asyncio.wait_for(self._dendrite.stop_trace(request.trace_id, reason=STOP_REASON), STOP_S)
             raise
         finally:
-            del self._waiting[request.id]
+            del self._waiting[request.id], self._recent[request.id]
         if payload.get("error"):
             raise BridgeError(str(payload["error"]))
         return payload
@@ -197,13 +252,14 @@ class EffectorTarget:
         self._requests = requests
         self._tool = tool
 
-    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+    async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         request = tool_call_signal(
             trace_id=marked(new_trace_id()),
             parent_id=new_event_id(),
             directed=Directed(id=self._tool.effector),
             tool=str(self._tool.tool),
-            args=arguments,
+            args=_with_origin(self._tool, arguments, origin),
+            meta=origin.as_meta(),
         )
         return (await self._requests.send(request)).get("result")
 
@@ -215,14 +271,17 @@ class EngramTarget:
         self._requests = requests
         self._tool = tool
 
-    async def call(self, arguments: Json, ask: Ask) -> JsonValue:
+    async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         query = arguments.get("query", arguments) if len(arguments) == 1 else arguments
+        with suppress(ValueError):  # models send an object as a string
+            query = from_json(query) if isinstance(query, str) and query.lstrip().startswith("{") else query
         request = recall_signal(
             trace_id=marked(new_trace_id()),
             parent_id=new_event_id(),
             directed=Directed(id=self._tool.engram),
             query=query if isinstance(query, dict) else {"text": query},
             deadline_ms=int(self._tool.limit_s * 1000),
+            meta=origin.as_meta(),
         )
         reply = await self._requests.send(request)
         return {"hits": reply.get("hits") or [], **({"truncated": True} if reply.get("truncated") else {})}

@@ -13,8 +13,12 @@ from cosmo_deerflow.concurrency import BackgroundTasks, InFlight
 from cosmo_deerflow.errors import BadInput, BridgeError, NotFound, Overloaded, TimedOut, nearest, quoted
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.requests import Schema
-from cosmo_deerflow.schemas import misfit_of
+from cosmo_deerflow.model.results import Misfit
+from cosmo_deerflow.model.tool_calls import UNANSWERED
+from cosmo_deerflow.schemas import read_arguments
 from cosmo_deerflow.settings.tools import ANSWER_TOOL, ToolSettings
+from cosmo_deerflow.synapse.context import Origin
+from cosmo_deerflow.tools.askers import Asker, Askers
 from cosmo_deerflow.tools.targets import Json, Target
 from cosmo_deerflow.tools.text import output_text, question_text
 
@@ -23,6 +27,10 @@ log = logging.getLogger(__name__)
 MAX_CALLS = 256  # of one tool at once
 MAX_QUESTIONS = 1024  # open at once; the oldest gives way
 QUESTION_S = 3600
+# That a job which is failing for a required tool has to cancel its run, even if it must first be adopted. It is
+# short, since DeerFlow cancels a subagent only once its call has returned.
+HOLD_S = 15
+_ANYONES = ToolSettings.model_construct(open=True)  # for an answer to no open question, which reaches no target
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,15 +83,16 @@ class _Question:
 class _Call:
     """One call of a tool. It outlives the MCP request that began it while its question is open."""
 
-    def __init__(self, name: str, tool: ToolSettings) -> None:
+    def __init__(self, name: str, tool: ToolSettings, thread_id: str | None) -> None:
         self.name = name
+        self.thread_id = thread_id
         self.tool = tool
         self.turns: asyncio.Queue[str | _Question | BridgeError] = asyncio.Queue()
 
-    async def run(self, target: Target, arguments: Json) -> None:
+    async def run(self, target: Target, arguments: Json, origin: Origin) -> None:
         turn: str | BridgeError = BridgeError("It failed unexpectedly: see the log of the tools server")
         try:
-            turn = output_text(await target.call(arguments, self._ask))
+            turn = output_text(await target.call(arguments, origin, self._ask))
         except BridgeError as error:
             turn = error
         finally:
@@ -100,41 +109,84 @@ class _Call:
             raise TimedOut("The question was not answered in time") from None
 
 
-class Toolbox:
-    """Runs the tools. Calls cannot be told apart by their callers, so only a question's secret id leads to one."""
+def _no_question() -> NotFound:
+    return NotFound("No such question: it was answered, it expired, or the tools server was restarted").then(
+        "Call the tool that asked again, with the answer in its arguments"
+    )
 
-    def __init__(self, tools: Mapping[str, ToolSettings], targets: Mapping[str, Target]) -> None:
+
+class Toolbox:
+    """Runs the tools. `last_call` is when one last came, and whether it named its thread."""
+
+    def __init__(self, tools: Mapping[str, ToolSettings], targets: Mapping[str, Target], askers: Askers) -> None:
         self.definitions = definitions(tools)
+        self.last_call: tuple[float, bool] | None = None
         self._tools = tools
         self._targets = targets
+        self._askers = askers
         self._running = dict.fromkeys(self.definitions, 0)
         self._open: dict[str, tuple[_Call, asyncio.Task[None], _Question]] = {}
         self._work = InFlight()
         self._tasks = BackgroundTasks()
 
-    async def call(self, name: str, arguments: Json) -> str:
+    async def call(self, name: str, arguments: Json, thread_id: str | None) -> str:
         """The result, or a question. Raises a BridgeError."""
+        self.last_call = time.time(), thread_id is not None
         if name not in self.definitions:
             raise NotFound(f"There is no tool {quoted(name)}{nearest(name, self.definitions)}")
-        if self._running[name] >= MAX_CALLS:
-            raise Overloaded(f"It has {MAX_CALLS} calls already: try later")
-        began, outcome = time.monotonic(), "cancelled"
-        self._running[name] += 1
+        began, outcome, asker = time.monotonic(), "cancelled", Asker(Origin())
         try:
-            async with self._work.limited(None):
-                if misfit := await misfit_of(self.definitions[name].schema, arguments):
-                    raise BadInput(f"Bad arguments: {misfit.problem}")
-                text = await self._follow(
-                    *(self._answer(arguments) if name == ANSWER_TOOL else self._begin(name, arguments))
-                )
-            outcome = "ok"
+            source = self._source(name, arguments, thread_id)
+            asker = await self._askers.admit(self._tools.get(source, _ANYONES), thread_id)
+            if (text := await asker.lost_result(name, arguments)) is not None:
+                outcome = "repeated"
+                return text
+            text, outcome = await self._recorded(name, arguments, source, asker, thread_id), "ok"
             return text
         except BridgeError as error:
             outcome = error.code
             raise
         finally:
+            who = asker.origin.caller or "-", asker.origin.job_id or "-"
+            log.info(
+                "tool=%s caller=%s job=%s duration_s=%.1f outcome=%s", name, *who, time.monotonic() - began, outcome
+            )
+
+    def _source(self, name: str, arguments: Json, thread_id: str | None) -> str:
+        """The tool whose result a call gives. A question is answered only from the thread that it was put to."""
+        asked = self._open.get(str(arguments.get("question_id")).strip()) if name == ANSWER_TOOL else None
+        if asked and asked[0].thread_id != thread_id:
+            raise _no_question()
+        return asked[0].name if asked else name
+
+    async def _recorded(self, name: str, arguments: Json, source: str, asker: Asker, thread_id: str | None) -> str:
+        try:
+            text = await self._made(name, arguments, asker.origin, thread_id)
+        except BridgeError as error:
+            await asker.record(name, arguments, source, None)
+            is_needed = self._tools.get(source, _ANYONES).required and error.wire_code in UNANSWERED
+            if is_needed and await asker.fail_job(source, error) and not self._work.draining:
+                async with self._work.limited(None):
+                    await asyncio.sleep(HOLD_S)  # a model that read the error would be paid to go on without it
+            raise
+        await asyncio.shield(self._tasks.spawn(asker.record(name, arguments, source, text)))
+        return text
+
+    async def _made(self, name: str, arguments: Json, origin: Origin, thread_id: str | None) -> str:
+        if self._running[name] >= MAX_CALLS:
+            raise Overloaded(f"It has {MAX_CALLS} calls already: try later")
+        self._running[name] += 1
+        try:
+            async with self._work.limited(None):
+                if isinstance(meant := await read_arguments(self.definitions[name].schema, arguments), Misfit):
+                    raise BadInput(f"Bad arguments: {meant.problem}")
+                assert isinstance(meant.value, dict)
+                if name == ANSWER_TOOL:
+                    return await self._follow(*self._answer(meant.value))
+                call = _Call(name, self._tools[name], thread_id)
+                return await self._follow(call, self._tasks.spawn(call.run(self._targets[name], meant.value, origin)))
+        finally:
             self._running[name] -= 1
-            log.info("tool=%s duration_s=%.1f outcome=%s", name, time.monotonic() - began, outcome)
 
     async def aclose(self, grace_s: float) -> None:
         await self._work.drain(grace_s)
@@ -142,17 +194,11 @@ class Toolbox:
             task.cancel()
         await self._tasks.close(3)  # for their STOPs
 
-    def _begin(self, name: str, arguments: Json) -> tuple[_Call, asyncio.Task[None]]:
-        call = _Call(name, self._tools[name])
-        return call, self._tasks.spawn(call.run(self._targets[name], arguments))
-
     def _answer(self, arguments: Json) -> tuple[_Call, asyncio.Task[None]]:
         question_id = str(arguments["question_id"]).strip()
         call, task, question = self._open.get(question_id, (None, None, None))
         if not (call and task and question) or question.answer.done():
-            raise NotFound("No such question: it was answered, it expired, or the tools server was restarted").then(
-                "Call the tool that asked again, with the answer in its arguments"
-            )
+            raise _no_question()
         asked = questions.from_payload(dict(question.payload))
         # An agent reads the reply itself, and would take an option such as `2` for a number again.
         text = arguments["answer"]

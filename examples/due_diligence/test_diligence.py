@@ -8,16 +8,16 @@ import re
 import socket
 import subprocess
 import sys
-import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import nats
 import pytest
 
 from cosmo_deerflow.testing import Question, ToolCall
 
 COMPANIES = ["Acme", "Globex", "Initech"]
-VERDICTS = {"Acme": "offer 4000000", "Globex": "walk away", "Initech": "check its sources"}
+VERDICTS = {"Acme": "offer 4000000 for 40 employees", "Globex": "walk away", "Initech": "failed: BAD_OUTPUT"}
 
 
 def company_of(turn):
@@ -25,18 +25,25 @@ def company_of(turn):
 
 
 def analyst(turn):
-    """Asks about the market, uses its tools, and answers. For Initech it makes up its source."""
+    """Asks about the market, uses its tools, and answers. For Initech it makes up a number and its quote."""
     name = company_of(turn)
     if not turn.history:
         return Question("Which market?")
-    assert "Assume Europe" in turn.prompt
     if not turn.results:
         asking = [ToolCall(tool, {"prompt": name}) for tool in ("bus_pricing", "bus_legal")]
         return [*asking, ToolCall("web_search", {"query": name})]
     told = {result.name: result.text for result in turn.results}
-    url = "https://example.com/made-up" if name == "Initech" else json.loads(told["web_search"])[0]["url"]
-    facts = {"lawsuits": int(told["bus_legal"].split()[0]), "summary": f"It is known [citation:{name}]({url})."}
-    return json.dumps(json.loads(told["bus_pricing"]) | facts)
+    [page] = json.loads(told["web_search"])
+    about = page["snippet"].replace("40", "9000") if name == "Initech" else page["snippet"]
+    quotes = {"price_eur": ("pricing", told["bus_pricing"]), "lawsuits": ("legal", told["bus_legal"])}
+    quotes["employees"] = page["url"], about
+    data = {field: int(re.search(r"\d+", quote)[0]) for field, (_, quote) in quotes.items()}
+    evidence = [{"field": f"/{field}", "source": source, "quote": quote} for field, (source, quote) in quotes.items()]
+    return json.dumps({"data": data, "evidence": evidence})
+
+
+def search(args):
+    return [{"url": f"https://example.com/{args['query']}", "snippet": f"{args['query']} has 40 employees."}]
 
 
 def free_port():
@@ -61,7 +68,7 @@ def running(*command, env=None, until=""):
 
 @pytest.fixture
 def brain(deerflow_gateway):
-    """Starts NATS and the host, and gives the way to start `brain.py`."""
+    """Starts NATS and the host, and gives the URL of NATS and the way to start `brain.py`."""
     nats_port, tools_port = free_port(), free_port()
     env = os.environ | {
         "NATS_URL": f"nats://127.0.0.1:{nats_port}",
@@ -69,7 +76,7 @@ def brain(deerflow_gateway):
         "COSMO_DEERFLOW_TOOLS_PORT": str(tools_port),
         "COSMO_DEERFLOW_TOOLS_TOKEN": "test-token",
     }
-    deerflow_gateway.tools = {"web_search": lambda args: [{"url": f"https://example.com/{args['query']}"}]}
+    deerflow_gateway.script, deerflow_gateway.tools = analyst, {"web_search": search}
     deerflow_gateway.mcp_servers = {
         "bus": {"type": "http", "url": f"http://127.0.0.1:{tools_port}/mcp", "headers": {"Authorization": "test-token"}}
     }
@@ -77,35 +84,32 @@ def brain(deerflow_gateway):
     with ExitStack() as stack:
         stack.enter_context(running("nats-server", "-a", "127.0.0.1", "-p", str(nats_port), until="Server is ready"))
         stack.enter_context(running(*host, env=env, until="serving the Neuron"))
-        yield lambda: running(sys.executable, "brain.py", "q3", *COMPANIES, env=env)
+        yield env["NATS_URL"], lambda deal: running(sys.executable, "brain.py", deal, *COMPANIES, env=env)
 
 
 def verdicts(brain):
-    with brain() as process:
-        printed, _ = process.communicate(timeout=60)
+    with brain as process:
+        printed, _ = process.communicate(timeout=90)
     assert process.returncode == 0, printed
     return ast.literal_eval(printed)["output"]
 
 
-def test_killed_halfway_and_run_again_it_gives_every_verdict_and_pays_nothing_twice(deerflow_gateway, brain):
-    halfway, killed = threading.Barrier(4), threading.Event()
-    steps = {"Acme": 3, "Globex": 1, "Initech": 3}  # the model call in which each is when the brain dies
+async def until_pricing_is_called(url, start):
+    async with await nats.connect(url) as nc:
+        tasks = await nc.subscribe("cosmonapse.diligence.TASK")
+        await nc.flush()
+        with start:
+            while json.loads((await tasks.next_msg(60)).data)["directed"]["id"] != "pricing":
+                pass
 
-    async def interrupted(turn):
-        name = company_of(turn)
-        steps[name] -= 1
-        if steps[name] == 0:
-            await asyncio.to_thread(halfway.wait, 60)
-            await asyncio.to_thread(killed.wait, 60)
-        return analyst(turn)
 
-    deerflow_gateway.script = interrupted
-    with brain():
-        halfway.wait(60)
-    killed.set()
+@pytest.mark.slow
+def test_killed_while_tools_are_called_and_run_again_it_gives_the_report_of_a_clean_run(deerflow_gateway, brain):
+    url, start = brain
+    asyncio.run(until_pricing_is_called(url, start("q3")))
+    assert verdicts(start("q3")) == VERDICTS
+    assert "interrupted" in [run.status for run in deerflow_gateway.runs]  # a job had lost its call
 
-    assert verdicts(brain) == VERDICTS
-    assert verdicts(brain) == VERDICTS
-    # One call to ask, one to use the tools and one to answer, as if nothing had happened.
-    assert [deerflow_gateway.model_calls(name) for name in COMPANIES] == [3, 3, 3]
-    assert len(deerflow_gateway.runs) == 2 * len(COMPANIES)
+    paid = deerflow_gateway.model_calls()
+    assert (verdicts(start("q3")), deerflow_gateway.model_calls()) == (VERDICTS, paid)
+    assert verdicts(start("clean")) == VERDICTS

@@ -49,7 +49,7 @@ async def test_a_transcript_has_every_turn_in_order_and_each_turns_own_files(gat
     reply = await host.ok(action="transcript", handle=first["meta"]["handle"])
     lines = [line.partition(" @play")[0] for line in reply["response"].splitlines()[1:] if line]
     assert lines[:-1] == [
-        *("## You", "One", "## DeerFlow", "First.", "*Files: a.md*"),
+        *("## You", "One", "## DeerFlow", "First.", "*Files: a.md*", "*Tools that failed: read_file*"),
         *("## You", "Two", "## DeerFlow", "Which?", "## You", "Oslo", "## DeerFlow", "Second."),
         *("## You", "Three", "## You, while it worked", "only Europe", "## DeerFlow", "Third."),
         *("## You", "@fail 401"),

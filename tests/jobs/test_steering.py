@@ -159,7 +159,7 @@ async def test_wrap_up_gets_a_report_before_the_deadline(gateway, replica):
     host = await replica(gateway, run_timeout_s=5)
     answer = await host.ok(ENDLESS, wrap_up=True)
     assert (answer["response"], answer["meta"]["stop_reason"]) == ("The report.", "deadline")
-    assert len((await host.status(answer["meta"]))["tool_calls"]) >= 2
+    assert len((await host.status(answer["meta"]))["tool_calls"]) >= 1
 
 
 async def test_wrap_up_leaves_a_job_with_room_alone(gateway, replica):

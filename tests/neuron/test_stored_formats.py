@@ -46,7 +46,9 @@ VERSION_1 = [
 def test_a_version_1_record_opens_whole(shape, stored):
     record = records.read(shape, {records.MAIN: stored})
     fields = msgspec.structs.asdict(record) if isinstance(record, msgspec.Struct) else record
-    opened = json.loads(msgspec.json.encode(fields).replace(b',"estimated_tokens":0', b""))
+    opened = json.loads(
+        msgspec.json.encode(fields).replace(b',"estimated_tokens":0', b"").replace(b',"tool":null', b"")
+    )
     assert {name: opened[name] for name in stored} == stored
 
 

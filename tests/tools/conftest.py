@@ -1,16 +1,24 @@
 import asyncio
 import json
-from contextlib import AsyncExitStack
+import os
+from contextlib import AsyncExitStack, aclosing
 
 import aiohttp
 import pytest
 
+from cosmo_deerflow import Client
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.settings.loading import load_settings
+from cosmo_deerflow.store.opening import database_for
+from cosmo_deerflow.testing import StandInGateway
+from cosmo_deerflow.tools.install import deerflow_entry
 from cosmo_deerflow.tools.server import serve_tools
+from tests.harness.gateways import REAL_LOGIN, GatewayAt
 from tests.harness.processes import free_port
 from tests.tools.team import Team
 
+# Tests replace a Gateway's MCP servers, so real ones are named apart. They need the interceptor.
+REAL = [url for url in os.environ.get("TEST_DEERFLOW_TOOLS_URLS", "").split(",") if url]
 TOKEN = "a-token-for-the-tools"
 HEADERS = {"Authorization": f"Bearer {TOKEN}", "Accept": "application/json, text/event-stream"}
 
@@ -53,7 +61,8 @@ class ToolServer:
 
     async def _serve(self, started):
         async with AsyncExitStack() as stack:
-            await serve_tools(Process(self.settings, stack))
+            database = await stack.enter_async_context(aclosing(database_for(self.settings)))
+            await serve_tools(Process(self.settings, stack), database)
             started.set_result(None)
             await self._stopping.wait()
 
@@ -76,13 +85,28 @@ async def team(shared_nats):
         yield team
 
 
+@pytest.fixture(autouse=True)
+def _little_patience(monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.tools.targets.AWAY_S", 0.5)
+    monkeypatch.setattr("cosmo_deerflow.tools.targets.LOOK_AGAIN_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.tools.toolbox.HOLD_S", 3)
+    monkeypatch.setattr("cosmo_deerflow.jobs.changes.POLL_S", 0.05)
+
+
 @pytest.fixture
-async def serve(team):
+def is_open():
+    """Whether the tools take calls that come from no job, as those of `ToolServer` do."""
+    return True
+
+
+@pytest.fixture
+async def serve(team, is_open):
     """Starts tool servers for the team. Keywords are settings."""
     async with AsyncExitStack() as stack:
 
-        async def start(**settings):
-            defaults = {"nats_url": team.nats_url, "namespace": team.name, "tools": team.tools}
+        async def start(tools=team.tools, **settings):
+            tools = {name: {"open": is_open} | dict(tool) for name, tool in tools.items()}
+            defaults = {"nats_url": team.nats_url, "namespace": team.name, "tools": tools}
             return await stack.enter_async_context(ToolServer(**defaults | settings))
 
         yield start
@@ -91,3 +115,60 @@ async def serve(team):
 @pytest.fixture
 async def server(serve):
     return await serve()
+
+
+@pytest.fixture(params=["2.0", "2.1", *REAL])
+async def deerflow(request):
+    """A Gateway, and the way to give it servers' entries by name."""
+    async with AsyncExitStack() as stack:
+        if request.param in REAL:
+            gateway = GatewayAt(request.param, REAL_LOGIN, is_real=True)
+        else:
+            standin = await stack.enter_async_context(StandInGateway(version=request.param, convert_documents=True))
+            gateway = GatewayAt(standin.url)
+
+        async def register(headers=None, **settings):
+            servers = {name: entry_of(each, headers) for name, each in settings.items()}
+            if not gateway.is_real:
+                standin.mcp_servers = servers
+            for method, path in [("PUT", "/api/mcp/config"), ("POST", "/api/mcp/cache/reset")] * gateway.is_real:
+                (await asyncio.to_thread(gateway.call, method, path, json={"mcp_servers": servers})).raise_for_status()
+
+        yield gateway, register
+
+
+def entry_of(settings, headers=None):
+    entry = deerflow_entry(settings)["mcpServers"]["bus"]
+    return entry | {"headers": entry["headers"] | {"Authorization": TOKEN} | (headers or {})}
+
+
+@pytest.fixture
+async def host_of(deerflow, embed_host, team):
+    gateway, register = deerflow
+
+    async def start(settings, headers=None, others=None, **host_settings):
+        await register(headers, bus=settings, **others or {})
+        return await embed_host(gateway, namespace=team.name, owner=team.name, **host_settings)
+
+    return start
+
+
+@pytest.fixture
+async def caller_of(host_of, team):
+    async def connect(*args, **keywords):
+        return await team.stack.enter_async_context((await host_of(*args, **keywords)).caller())
+
+    return connect
+
+
+async def client_of(host, team):
+    return Client.on(await team.stack.enter_async_context(host.orchestrator()))
+
+
+def call(tool, **arguments):
+    return f"@call bus_{tool} {json.dumps(arguments)}"
+
+
+def calls(*made, **reply):
+    """A played reply that calls each tool with its arguments."""
+    return {"calls": [[name, arguments] for name, arguments in zip(made[::2], made[1::2], strict=True)], **reply}

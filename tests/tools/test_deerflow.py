@@ -1,64 +1,19 @@
-"""DeerFlow calling the tools in the middle of a run.
-
-These tests replace a Gateway's MCP servers, so real ones are named apart, in TEST_DEERFLOW_TOOLS_URLS.
-"""
+"""DeerFlow calling the tools in the middle of a run."""
 
 import asyncio
 import json
-import os
 import re
-from contextlib import AsyncExitStack
 
 import pytest
 
-from cosmo_deerflow.testing import StandInGateway
-from cosmo_deerflow.tools.server import deerflow_entry
 from tests.harness.callers import until
-from tests.harness.gateways import REAL_LOGIN, GatewayAt
-from tests.tools.conftest import TOKEN
+from tests.tools.conftest import TOKEN, call
 from tests.tools.test_calls import aliases
-
-REAL = [url for url in os.environ.get("TEST_DEERFLOW_TOOLS_URLS", "").split(",") if url]
-
-
-@pytest.fixture(params=["2.0", "2.1", *REAL])
-async def deerflow(request):
-    """A Gateway, and the way to give it a server's entry."""
-    async with AsyncExitStack() as stack:
-        if request.param in REAL:
-            gateway = GatewayAt(request.param, REAL_LOGIN, is_real=True)
-        else:
-            standin = await stack.enter_async_context(StandInGateway(version=request.param))
-            gateway = GatewayAt(standin.url)
-
-        async def register(settings, **headers):
-            servers = deerflow_entry(settings)["mcpServers"]
-            servers["bus"]["headers"] |= {"Authorization": TOKEN} | headers
-            if gateway.is_real:
-                for method, path in ("PUT", "/api/mcp/config"), ("POST", "/api/mcp/cache/reset"):
-                    (
-                        await asyncio.to_thread(gateway.call, method, path, json={"mcp_servers": servers})
-                    ).raise_for_status()
-            else:
-                standin.mcp_servers = servers
-
-        yield gateway, register
 
 
 @pytest.fixture
-async def caller_of(deerflow, embed_host, team):
-    gateway, register = deerflow
-
-    async def connect(settings, headers=None, **host_settings):
-        await register(settings, **headers or {})
-        host = await embed_host(gateway, namespace=team.name, owner=team.name, **host_settings)
-        return await team.stack.enter_async_context(host.caller())
-
-    return connect
-
-
-def call(tool, **arguments):
-    return f"@call bus_{tool} {json.dumps(arguments)}"
+def is_open():
+    return False
 
 
 @pytest.mark.parametrize("by_subagent", [False, True])

@@ -13,13 +13,17 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.json_text import candidates
 from cosmo_deerflow.model.results import Data
-from cosmo_deerflow.schemas import Misfit, check_schema, correction, instruction, misfit_of, read_data, worker
+from cosmo_deerflow.schemas import Misfit, check_schema, correction, instruction, read_arguments, read_data, worker
 
 NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 NUMBERS = {"type": "array", "items": {"type": "integer"}}
 OPTIONAL = {"type": "object", "properties": {"name": {"type": "string"}, "staff": {"type": "integer"}}}
 EXAMPLE = 'For example {"name": "x", "staff": 0}. Mine:\n'
 ACME = {"name": "Acme"}
+
+
+async def misfit_of(schema, value):
+    return verdict if isinstance(verdict := await read_arguments(schema, value), Misfit) else None
 
 
 class Unit(BaseModel):
@@ -121,7 +125,7 @@ async def test_a_number_keeps_every_digit(digits):
 
 
 def test_the_limit_is_cpu_time_so_a_check_that_gets_none_is_not_ended():
-    order = json.dumps(["fit", json.dumps(NUMBERS), json.dumps([1] * 50_000), 0.5])
+    order = json.dumps(["read_arguments", json.dumps(NUMBERS), json.dumps([1] * 50_000), 0.5])
     command = [sys.executable, "-m", "cosmo_deerflow.schemas.worker"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         process.stdin.write(order)
@@ -239,7 +243,7 @@ async def test_many_checks_of_one_slow_schema_leave_a_process_for_another():
 )
 def test_a_check_that_might_take_long_is_never_begun_in_the_host(schema, value):
     with pytest.raises(schemas.MayTakeLong):
-        worker.do("fit", json.dumps(schema), json.dumps(value), briefly=True)
+        worker.do("read_arguments", json.dumps(schema), json.dumps(value), briefly=True)
 
 
 async def test_a_long_answer_is_checked_too():

@@ -143,7 +143,7 @@ async def test_the_command_prints_an_entry_without_the_token_and_ends_cleanly(te
         "enabled": True,
         "type": "http",
         "url": f"http://127.0.0.1:{port}/mcp",
-        "headers": {"Authorization": "$COSMO_DEERFLOW_TOOLS_TOKEN", "Prefer": "processing"},
+        "headers": {"Authorization": "$COSMO_DEERFLOW_TOOLS_TOKEN", "Prefer": "processing", "Cosmo-Interceptor": "1"},
     }
     command.terminate()
     assert await asyncio.to_thread(command.process.wait) == 0

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from cosmo_deerflow.settings.tools import ToolSettings
 from cosmo_deerflow.tools import targets
 
 
@@ -14,7 +15,7 @@ class Link:
 
 
 async def test_calls_at_once_share_one_search_and_one_that_leaves_ends_no_other(team):
-    target = targets.AgentTarget(Link(team.nc), f"legal.{team.name}.default")
+    target = targets.AgentTarget(Link(team.nc), ToolSettings(agent=f"legal.{team.name}.default"))
     leaving, *staying = (asyncio.create_task(target.find()) for _ in range(100))
     await asyncio.sleep(0)
     leaving.cancel()

@@ -15,6 +15,7 @@ from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import InputRequired, Job, JobProgress, JobResult, ResultFile
 from cosmo_deerflow.client.follower import BREAKS
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, one_line
+from cosmo_deerflow.evidence.pointers import value_of
 from cosmo_deerflow.model import events, json_text, questions
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.questions import Question
@@ -125,6 +126,7 @@ class JobCall(Call):
             key=request.key,
             token_budget=request.token_budget,
             output_schema=request.output_schema,
+            evidence=request.evidence,
             wrap_up=request.wrap_up,
             detach=request.detach,
             withdraws=True,
@@ -180,13 +182,19 @@ class JobCall(Call):
             self._show(events.Status(questions.unanswered_note([question]).strip()))
         if result.stop_reason:
             self._show(events.Status(early_note(result.stop_reason)))
+        if result.tool_errors:
+            self._show(events.Status(f"Tools that failed: {', '.join(result.tool_errors)}"))
         if result.missing_files:
             reason = f"The answer is not whole: it presents {', '.join(result.missing_files)}, which DeerFlow lacks"
             end = self._end("failed", one_line(reason), result.usage)
             end.code, end.partial = "INCOMPLETE", answer or None
             return end
         end = self._end("answer", usage=result.usage)
-        end.stop_reason = result.stop_reason
+        end.stop_reason, end.tool_errors = result.stop_reason, list(result.tool_errors) or None
+        values = (json_text.to_text(value_of(result.data, entry.field)) for entry in result.evidence)
+        end.evidence = [
+            records.Evidence(**asdict(entry), value=value) for entry, value in zip(result.evidence, values, strict=True)
+        ] or None
         end.answer, end.sources = answer, [records.Source(**asdict(source)) for source in result.sources] or None
         return end
 

@@ -2,6 +2,7 @@
 
 import shlex
 
+from rich.cells import cell_len
 from rich.filesize import decimal
 from rich.text import Text
 
@@ -13,7 +14,7 @@ from cosmo_deerflow.model import questions
 
 RUNNING, DONE, FAILED, WAITING = ("▸", "cyan"), ("✓", "green"), ("✗", "red"), ("○", "dim")
 Mark = tuple[str, str]
-MAX_DETAIL_CHARS = 200
+MAX_DETAIL_CHARS, MAX_VALUE_CHARS = 200, 32
 _SANDBOX = "/mnt/user-data/"  # DeerFlow's paths all begin so
 _TELLING_INPUTS = ("query", "url", "path", "filepaths", "command", "description")
 
@@ -81,6 +82,24 @@ def references(cited: References, sources: list[records.Source]) -> list[Text]:
         for number, (url, title) in enumerate(cited.titles.items(), 1)
     ]
     return [Text("References", "bold"), *rows] if rows else []
+
+
+def evidence(entries: list[records.Evidence]) -> list[Text]:
+    """A table of field, value, status and source."""
+    cells = [(one.field or "/", one_line(one.value, MAX_VALUE_CHARS), one.status, one.source or "") for one in entries]
+    rows = [tuple(map(escape_line, row)) for row in [("FIELD", "VALUE", "STATUS", "SOURCE"), *cells]]
+    widths = [min(max(map(cell_len, column)), MAX_VALUE_CHARS) for column in zip(*rows, strict=True)]
+    styles = {"STATUS": "bold", "quoted": ""}
+    return [
+        Text(
+            "".join(
+                cell + " " * max(width + 2 - cell_len(cell), 2) for cell, width in zip(row, widths, strict=True)
+            ).rstrip(),
+            styles.get(row[2], "yellow"),
+        )
+        for row in rows
+        if entries
+    ]
 
 
 def ending(end: records.End, command: str | None) -> list[Text]:

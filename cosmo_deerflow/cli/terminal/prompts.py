@@ -10,7 +10,7 @@ import click
 from pydantic_core import from_json
 
 from cosmo_deerflow.errors import BadInput
-from cosmo_deerflow.model.requests import Mode, PlainRequest, Request, RunRequest, Schema
+from cosmo_deerflow.model.requests import EvidenceMode, Mode, PlainRequest, Request, RunRequest, Schema
 
 MAX_PROMPT_BYTES = 8 << 20
 STDIN_WAIT_S = 2.0
@@ -27,6 +27,7 @@ class Choices:
     key: str | None = None
     token_budget: int | None = None
     output_schema: Schema | None = None
+    evidence: EvidenceMode | None = None
     wrap_up: bool = False
     detach: bool = False
 

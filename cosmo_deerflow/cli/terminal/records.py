@@ -189,6 +189,16 @@ class Source(_Strict):
     seen: bool
 
 
+class Evidence(_Strict):
+    """The check of one field's quote. `value` is the field as JSON."""
+
+    field: str
+    value: str
+    status: str
+    source: str | None
+    quote: str | None
+
+
 def _is_none(value: object) -> bool:
     return value is None
 
@@ -210,6 +220,8 @@ class End(_Record):
     code: str | None = Field(default=None, exclude_if=_is_none)
     partial: str | None = Field(default=None, exclude_if=_is_none)  # what a failed job wrote, which is no answer
     stop_reason: str | None = Field(default=None, exclude_if=_is_none)
+    tool_errors: list[str] | None = Field(default=None, exclude_if=_is_none)
+    evidence: list[Evidence] | None = Field(default=None, exclude_if=_is_none)
     sources: list[Source] | None = Field(default=None, exclude_if=_is_none)
 
 

@@ -81,6 +81,7 @@ class Screen:
                     self._print("question", lines.said(record.text), wrap=True)
             case records.End():
                 self.close()
+                self._print("evidence", *lines.evidence(record.evidence or []))
                 self._print("sources", *lines.references(self._text.references, record.sources or []))
                 self._print("end", *lines.ending(record, self._command))
             case _:

@@ -7,13 +7,9 @@ from contextlib import suppress
 import msgspec
 
 from cosmo_deerflow.gateway.wire import Call, Message
+from cosmo_deerflow.model.tool_calls import FETCHES, PROSE_TOOLS, SANDBOX_TOOLS, URL_FIELDS
 from cosmo_deerflow.model.urls import normal_url, urls_in
 
-# These give back a model's own words.
-_PROSE_TOOLS = frozenset({"task", "write_todos", "ask_clarification", "present_files", "write_file", "str_replace"})
-# These can give back whatever a model wrote earlier.
-_SANDBOX_TOOLS = frozenset({"read_file", "grep", "glob", "ls", "bash"})
-_FETCHES = re.compile("fetch|navigate|crawl|scrape|extract|capture")
 # Subagents and earlier turns write there too, unseen. DeerFlow keeps long tool results under `.tool-results`.
 _MODELS_FOLDER = re.compile(r"/mnt/user-data/(?:workspace|outputs)(?!/\.tool-results/)")
 
@@ -37,14 +33,19 @@ def _urls(value: object) -> set[str]:
 
 def _addresses(value: object) -> set[str]:
     """The URLs that are the whole of a field meant for one."""
-    fields = (text for key, text in _strings(value) if key in ("url", "urls", "link", "href"))
+    fields = (text for key, text in _strings(value) if key in URL_FIELDS)
     return {normal_url(text) for text in fields if text.lower().startswith(("http://", "https://"))}
 
 
-class SeenUrls:
-    """Collects the normalised URLs from messages that come in their order."""
+Step = tuple[Call, str | None]
+"""A call as it is made, or with the text that it returned."""
 
-    def __init__(self) -> None:
+
+class SeenUrls:
+    """Collects the normalised URLs from messages that come in their order and, in a list that it is given, `steps`."""
+
+    def __init__(self, steps: list[Step] | None = None) -> None:
+        self.steps = steps
         self.urls: set[str] = set()
         self._calls: dict[str | None, Call] = {}  # that await their result
         self._written: set[str] = set()
@@ -53,13 +54,26 @@ class SeenUrls:
         for call in message.tool_calls:
             self._calls[call.id] = call
             self._written |= _urls(call.args)
+            self._note(call, None)
         if message.type == "tool":
             call = self._calls.pop(message.tool_call_id, Call(name=message.name or ""))
-            if call.name not in _PROSE_TOOLS and not message.is_tool_error:
+            if call.name not in PROSE_TOOLS and not message.is_tool_error:
                 self.urls |= self._returned(call, message.text)
+                self._note(call, message.text if call.id else None)  # without its call, an echo would not show
+
+    @classmethod
+    def steps_of(cls, messages: Iterable[Message]) -> list[Step]:
+        seen = cls(steps := list[Step]())
+        for message in messages:
+            seen.add(message)
+        return steps
+
+    def _note(self, call: Call, text: str | None) -> None:
+        if self.steps is not None:
+            self.steps.append((call, text))
 
     def _returned(self, call: Call, text: str) -> set[str]:
-        if call.name in _SANDBOX_TOOLS:
+        if call.name in SANDBOX_TOOLS:
             return set() if _MODELS_FOLDER.match(str(call.args.get("path"))) else set(urls_in(text)) - self._written
         result: object = text
         with suppress(msgspec.DecodeError, RecursionError):
@@ -67,7 +81,7 @@ class SeenUrls:
         if isinstance(result, dict) and result.get("error"):
             return set()
         found = _urls(result) - _urls(call.args)
-        if _FETCHES.search(call.name):
+        if FETCHES.search(call.name):
             return found | _addresses(call.args)
         return found | _addresses(result) if "search" in call.name else found
 

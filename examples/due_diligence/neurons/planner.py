@@ -1,5 +1,4 @@
 import asyncio
-from dataclasses import asdict
 
 from cosmonapse import Axon
 from pydantic import BaseModel
@@ -10,7 +9,7 @@ from cosmo_deerflow import BridgeError, Client
 class Company(BaseModel):
     price_eur: int
     lawsuits: int
-    summary: str
+    employees: int
 
 
 def policy(question):
@@ -18,13 +17,15 @@ def policy(question):
 
 
 async def study(deerflow, deal, name):
-    prompt = f"Consult the pricing and legal tools, research, and cite your sources. The company: {name}"
-    try:  # with its key, a second run joins or collects the job
-        job = await deerflow.start(prompt, key=f"{deal}/{name}", token_budget=200_000, output=Company)
-        result = await job.result(on_question=policy)
-    except BridgeError as error:
-        return name, {"error": error.message}
-    return name, result.data.model_dump() | {"sources": [asdict(source) for source in result.sources]}
+    prompt = f"Consult the pricing and legal tools, and research. The company: {name}"
+    terms = {"key": f"{deal}/{name}", "token_budget": 200_000, "wrap_up": True, "evidence": "require"}
+    for tries_left in reversed(range(3)):
+        try:  # its key joins the job, collects it, or takes it on after a failure
+            job = await deerflow.start(prompt, output=Company, **terms)
+            return name, (await job.result(on_question=policy)).data.model_dump()
+        except BridgeError as error:
+            if not (error.recoverable and tries_left):
+                return name, {"error": error.code}
 
 
 async def plan(input, context):

@@ -4,8 +4,7 @@ from cosmonapse import Axon
 def verdict(study):
     if "error" in study:
         return f"failed: {study['error']}"
-    checked = study["sources"] and all(source["seen"] for source in study["sources"])
-    return "check its sources" if not checked else "walk away" if study["lawsuits"] else f"offer {study['price_eur']}"
+    return "walk away" if study["lawsuits"] else f"offer {study['price_eur']} for {study['employees']} employees"
 
 
 async def review(input, context):

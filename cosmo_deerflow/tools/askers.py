@@ -1,0 +1,95 @@
+"""The job that a call comes from: whether it may use a tool, and what the job store keeps of the call."""
+
+import json
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from cosmo_deerflow.errors import BridgeError, Forbidden, StoreFailed
+from cosmo_deerflow.model.jobs import Failure, Job, Refused, Stop
+from cosmo_deerflow.model.stored import Returned
+from cosmo_deerflow.model.tool_calls import BUS_PREFIX, NO_THREAD
+from cosmo_deerflow.settings.loading import Settings
+from cosmo_deerflow.settings.tools import ToolSettings
+from cosmo_deerflow.store.jobs import JobStore, running_on
+from cosmo_deerflow.store.opening import Database
+from cosmo_deerflow.store.results import ResultStore
+from cosmo_deerflow.synapse.context import Origin
+from cosmo_deerflow.tools.install import HOW_TO_INSTALL
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Asker:
+    """Who makes a call. Only an `open` tool has one with no job."""
+
+    origin: Origin
+    store: JobStore | None = None
+    job: Job | None = None
+
+    async def lost_result(self, tool: str, arguments: JsonValue) -> str | None:
+        """What this very call gave before, if DeerFlow lost that in a crash or an interruption."""
+        if not (self.store and self.job and self.job.run.number > 1):
+            return None
+        return await ResultStore(self.store.database).take_lost(self.job, BUS_PREFIX + tool, _as_text(arguments))
+
+    async def record(self, tool: str, arguments: JsonValue, source: str, result: str | None) -> None:
+        """`source` is the tool whose result it is, which differs for the answer to a question. None is a failure."""
+        if self.store and self.job:
+            call = Returned(
+                "result", result or "", BUS_PREFIX + tool, _as_text(arguments), names=(BUS_PREFIX + source,)
+            )
+            with suppress(StoreFailed):  # the model has its result all the same
+                await ResultStore(self.store.database).add_call(self.job, call, "failed" if result is None else "done")
+
+    async def fail_job(self, tool: str, error: BridgeError) -> bool:
+        """Whether the job is now ending."""
+        if self.store and self.job:
+            with suppress(Refused, StoreFailed):
+                await self.store.update(self.job, Stop(Failure.of_tool(tool, error.cause), only="running"))
+                return True
+        return False
+
+
+@dataclass(frozen=True, slots=True)
+class Askers:
+    """Without a `database`, all tools are open."""
+
+    settings: Settings
+    database: Database | None
+
+    async def admit(self, tool: ToolSettings, thread_id: str | None) -> Asker:
+        """Raises Forbidden."""
+        try:
+            found = await running_on(self.database, thread_id) if self.database and thread_id else None
+        except StoreFailed as error:
+            log.warning("%s", error.cause)
+            if not tool.open:  # the cause names the store, which is not for a model's user to read
+                raise StoreFailed("The job store cannot be used, so the caller is not known") from None
+            found = None
+        if found and not found[1].stop:
+            return self._of_a_job(tool, *found)
+        if tool.open:
+            return Asker(Origin())
+        if thread_id is None:
+            causes = "DeerFlow lacks the interceptor, cannot import it or, on 2.0, dropped it when a skill was toggled"
+            log.warning("refused a call that names no thread: %s. %s", causes, HOW_TO_INSTALL)
+            raise Forbidden(f"{NO_THREAD}: {causes}").then(HOW_TO_INSTALL)
+        raise Forbidden("This tool is for the running jobs of cosmo-deerflow, and this run is none of them").then(
+            "If it is, the tools server has another job_store than its host"
+        )
+
+    def _of_a_job(self, tool: ToolSettings, store: JobStore, job: Job) -> Asker:
+        label, allowed = job.caller.label, (self.settings.caller_named(name) for name in tool.callers or ())
+        name = next((name for name, caller in self.settings.callers.items() if caller.key == label), label)
+        if tool.callers is not None and not any(caller and caller.label == label for caller in allowed):
+            raise Forbidden(f"The caller {name} may not use this tool (job {job.id})")
+        chain = job.run.chain
+        return Asker(Origin(caller=name, job_id=job.id, trace_id=chain.trace_id, root_id=chain.root_id), store, job)
+
+
+def _as_text(arguments: JsonValue) -> str:
+    return json.dumps(arguments, sort_keys=True)

@@ -1,0 +1,112 @@
+"""Puts the server's entry and the interceptor into a checkout of DeerFlow."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+
+from cosmo_deerflow.errors import BadSetting
+from cosmo_deerflow.model.tool_calls import SERVER_NAME
+from cosmo_deerflow.settings.loading import ENV_PREFIX, state_folder
+from cosmo_deerflow.settings.tools import ToolServerSettings
+
+TOKEN_VARIABLE = f"{ENV_PREFIX}TOOLS_TOKEN"
+MODULE = "cosmo_deerflow_interceptor"
+BUILDER = f"{MODULE}:build"
+MARK = "Cosmo-Interceptor"  # a header of the entry, since DeerFlow's API shows those and not its interceptors
+HOW_TO_INSTALL = "Run `cosmo-deerflow tools --install DEERFLOW_DIR`, and restart DeerFlow or rebuild its image"
+_CONFIG_NAMES = ("extensions_config.json", "mcp_config.json")
+
+
+def deerflow_entry(settings: ToolServerSettings) -> dict[str, JsonValue]:
+    """What DeerFlow's extensions_config.json needs. DeerFlow reads the token from its own environment."""
+    headers: JsonValue = {"Authorization": f"${TOKEN_VARIABLE}", "Prefer": "processing", MARK: "1"}
+    server: JsonValue = {"enabled": True, "type": "http", "url": settings.tools_url, "headers": headers}
+    return {"mcpServers": {SERVER_NAME: server}, "mcpInterceptors": [BUILDER]}
+
+
+def interceptor_source() -> str:
+    return (files(__package__) / "interceptor.py").read_text("utf-8")
+
+
+def install(checkout: Path, settings: ToolServerSettings) -> list[Path]:
+    """Gives the files that it changed. An entry that is there keeps its values, such as a container's way to us."""
+    if not (checkout / "backend" / "app" / "gateway").is_dir():
+        raise BadSetting(f"{checkout} is no checkout of DeerFlow: it has no backend/app/gateway")
+    module, changed = _module(checkout), list[Path]()
+    try:
+        merged = {path: _merged(path, settings) for path in _configs(checkout)}
+        if not (module.exists() and module.read_text("utf-8", "replace") == interceptor_source()):
+            module.write_text(interceptor_source(), "utf-8")
+            changed.append(module)
+        for path, config in merged.items():
+            if changed or config != _read(path):  # DeerFlow loads its interceptors again when this file changes
+                # In place, since a container may have the file itself mounted.
+                path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
+                changed.append(path)
+        _noted(settings).parent.mkdir(0o700, parents=True, exist_ok=True)
+        _noted(settings).unlink(missing_ok=True)
+        _noted(settings).symlink_to(checkout.resolve())
+    except OSError as error:
+        raise BadSetting(f"{error.filename} cannot be used: {error.strerror}") from None
+    return changed
+
+
+def installed_at(settings: ToolServerSettings) -> float | None:
+    """When the checkout in which this user installed the interceptor last changed, if there is one.
+
+    Raises BadSetting if it has lost a part.
+    """
+    if not (checkout := _noted(settings).resolve()).is_dir():
+        return None
+    module, configs = _module(checkout), _configs(checkout)
+    lacking = [module] * (not module.is_file()) + [path for path in configs if BUILDER not in _builders(_read(path))]
+    if lacking:
+        cause = f"The interceptor is missing from {lacking[0]}. DeerFlow 2.0 drops it when anyone toggles a skill"
+        raise BadSetting(cause).then(HOW_TO_INSTALL)
+    return max(path.stat().st_mtime for path in (module, *configs))
+
+
+def _noted(settings: ToolServerSettings) -> Path:
+    return state_folder() / f"deerflow-of-tools-{settings.tools_port_or_default}"
+
+
+def _module(checkout: Path) -> Path:
+    return checkout / "backend" / f"{MODULE}.py"
+
+
+def _configs(checkout: Path) -> list[Path]:
+    """Which of these DeerFlow reads depends on how it is started."""
+    found = (path for folder in (checkout, checkout / "backend") for name in _CONFIG_NAMES if (path := folder / name))
+    return [path for path in found if path.exists()] or [checkout / _CONFIG_NAMES[0]]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((path.read_bytes() if path.exists() else b"").strip() or "{}")
+    except (ValueError, RecursionError, OSError) as error:
+        raise BadSetting(f"{path} cannot be read as JSON: {error}") from None
+    if not (isinstance(config, dict) and isinstance(config.get("mcpServers") or {}, dict)):
+        raise BadSetting(f"{path} must hold an object, whose mcpServers is one too")
+    return config
+
+
+def _builders(config: dict[str, Any]) -> list[Any]:
+    named = config.get("mcpInterceptors") or []
+    return named if isinstance(named, list) else [named]
+
+
+def _merged(path: Path, settings: ToolServerSettings) -> dict[str, Any]:
+    config, entry = _read(path), dict[str, Any](deerflow_entry(settings))
+    servers, ours = config.get("mcpServers") or {}, entry["mcpServers"][SERVER_NAME]
+    match servers.get(SERVER_NAME):
+        case None:
+            server = ours
+        case {"type": "http", "headers": dict(headers)} as theirs:
+            server = ours | theirs | {"headers": headers | {MARK: "1"}}
+        case _:
+            raise BadSetting(f"{path} has another MCP server by the name of {SERVER_NAME}: rename or remove it")
+    builders = _builders(config) + [BUILDER] * (BUILDER not in _builders(config))
+    return config | {"mcpServers": servers | {SERVER_NAME: server}, "mcpInterceptors": builders}
