@@ -130,7 +130,7 @@ class Job(Struct, frozen=True):
     tentative: bool = False
     before: "Job | None" = None  # what a tentative job goes back to. A new one has none
     stop: Literal["if_running", "in_any_case"] | None = None  # the second was asked for before the run existed
-    stop_error: Failure = STOPPED
+    stop_error: Failure | None = None  # with which that stop ends it, if it is no caller's
     steers: tuple[Steering, ...] = ()
     followed: bool = False  # someone other than its caller waits for it
     ended_run: str | None = None  # a run whose end a follower has seen, in case its owner's stream has stalled
@@ -452,13 +452,13 @@ def _moved(job: Job, change: Change, by: str | None, now: float) -> Job | None:
             return replace(job, run=job.next_run(step), run_id=None, error=otherwise, handle_run=handle_run)
         case End(progress, error, asks):
             is_stopped = job.stop == "in_any_case" or (job.stop and (error or asks))
-            return _ended(_with_progress(job, progress, now), job.stop_error if is_stopped else error, asks)
+            return _ended(_with_progress(job, progress, now), job.stop_error or STOPPED if is_stopped else error, asks)
         case Undo():
             return job.before and replace(job.before, total_usage=job.total_usage, strays=job.strays, steers=job.steers)
         case Stop(error) if job.state == "running" and error.tool:
             return job if job.stop else replace(job, stop="in_any_case", stop_error=error)
         case Stop() if job.state == "running":
-            return replace(job, stop=job.stop or ("if_running" if job.run_id else "in_any_case"), stop_error=STOPPED)
+            return replace(job, stop=job.stop or ("if_running" if job.run_id else "in_any_case"), stop_error=None)
         case Stop(error):
             return _ended(replace(job, updated=now), error)
         case Steer(steering):
@@ -496,5 +496,5 @@ def state_after(error: Failure | None, asks: bool = False) -> JobState:
 
 def _ended(job: Job, error: Failure | None, asks: bool = False) -> Job:
     state = state_after(error, asks)
-    job = replace(job, stop=None, stop_error=STOPPED)
+    job = replace(job, stop=None, stop_error=None)
     return replace(job, state=state, error=error, owner=None, sent=None, tentative=False, before=None)

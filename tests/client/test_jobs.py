@@ -57,7 +57,7 @@ async def test_a_job_is_steered_found_shown_exported_and_deleted_in_the_terminal
 
     await eventually(has_presented)
     assert (await piped("ask", *flags, "--key", "k", f"/steer only {HOSTILE}")).code == 0
-    assert (await piped("ask", *flags, "--last")).out.strip() == b"The report."
+    assert (await piped("ask", *flags, "--last", cwd=state)).out.strip() == b"The report."
     late = await piped("ask", *flags, "--last", "/finish")
     assert (late.code, "has ended" in late.err) == (1, True)
     [found] = json.loads((await piped("jobs", *flags, "--json", "--search", "MERGER", "--state", "completed")).out)
