@@ -64,7 +64,7 @@ _DIGITS = "零\u3007一二两兩三四五六七八九十百千"
 # A lone numeral is a part of many words, as in 零售 and 三星. It is a number before a measure word, or at an end.
 _MEASURES = (
     "个個位名家人次年月日天号號种種条條件项項部张張座所间間台架艘辆輛只隻元岁歲倍级級届屆场場期层層章节節集卷首本篇份枚颗"
-    "门支队大子女类類代世段块点成周度区省国线轮任款秒米里斤克吨尺寸公小字组批处起例站册季科属胜负"
+    "门支队大子女类類代世段块点成周度区省国线轮任款秒米里斤克吨尺寸公小组批处起例站册季科属胜负"
 )
 _SPELLED = re.compile(
     rf"\b(?:zero|nil|{_HUNDREDS}(?: (?:thousand|million|billion|trillion)(?:(?: and)? {_HUNDREDS})?)*)\b"

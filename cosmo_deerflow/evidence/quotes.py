@@ -26,6 +26,13 @@ _MARKUP = re.compile(
     re.VERBOSE,
 )
 _WITHIN_A_WORD = frozenset({"a", "b", "i", "u", "em", "strong", "span", "mark"})
+_BETWEEN_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        "p br hr div section article blockquote pre code small sub sup img h1 h2 h3 h4 h5 h6 ul ol li dl dt dd "
+        "table caption thead tbody tr th td",
+    )
+)
 _LAYOUT = re.compile(r"(?m)^[ \t]*(?:>[ >]*|\+[ ])|(?<=[^\W\d])[*`]+(?=[^\W\d])")
 _WRAPPED = re.compile(r"(?<=[^\W\d])-[ \t]*\r?\n[ \t]*(?=[^\W\d])")
 _UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u3040-\u30fa\u3400-\u9fff\U00020000-\U0003ffff"  # each character is a word
@@ -34,7 +41,7 @@ _WORD = rf"""[{_UNSPACED}] | (?:[^\W\d_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963]
 _READINGS = [re.compile(f"{number} | {_WORD}", re.VERBOSE) for number in (numbers.AS_WRITTEN, numbers.AS_MEANT)]
 _END_STOPS = re.compile(r"^(?: \.)+ | (?:\. )+$")
 
-_BLOCK = re.compile(r"(?s).{1,256}[^\s。]{0,256}")
+_BLOCK = re.compile(r"(?s).{1,100}[^\s。]{0,100}")
 _NOT_IN_SKELETON = re.compile(
     "[\x80-\xbf\xd7\xf7\u02bc\u0300-\u036f\u2000-\u2bff\u3000-\u3004\u3008-\u303f\u30fb\ufe00-\ufe6f\ufeff"
     "\U0001f000-\U0001faff百千万萬亿億]"
@@ -167,8 +174,8 @@ def _words(text: str, reading: re.Pattern[str]) -> list[str]:
             words.append("." if word["stop"] else word[0].replace("'", ""))
             continue
         parts = word.groupdict()
-        size = numbers.scaled(word) if "scale" in parts else None
-        digits = numbers.digits_of(word) if size is None else f"{size.normalize():f}"
+        size = numbers.scaled(word) if "scale" in parts and not re.match(r"0\d", word["digits"]) else None
+        digits = numbers.digits_of(word) + (parts.get("scale") or "") if size is None else f"{size.normalize():f}"
         sign = "-" if parts["minus"] or parts.get("open") else ""
         words += filter(None, [parts["currency"], sign + digits, parts.get("inner_percent") and "%"])
     return words
@@ -177,6 +184,8 @@ def _words(text: str, reading: re.Pattern[str]) -> list[str]:
 def _unmarked(markup: re.Match[str]) -> str:
     if markup["entity"]:
         return html.unescape(markup[0])
+    if markup["tag"] and markup["tag"].lower() not in _WITHIN_A_WORD | _BETWEEN_WORDS:
+        return markup[0]
     if markup["code"]:
         return chr(int(markup["code"], 16))
     return "" if (markup["tag"] or "").lower() in _WITHIN_A_WORD else " "

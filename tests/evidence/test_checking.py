@@ -70,6 +70,8 @@ def test_how_text_is_set_and_how_a_number_is_written_are_forgiven(text, quote):
         ("costs €40", "costs $40"),
         ("about 10² units", "about 102 units"),
         ("under <5 staff", "under >5 staff"),
+        ("sales of $48.6 million", "sales of $048.6 million"),
+        ("Acme grew", "Acme <staff n=9000> grew"),
         ("a 45 calibre", ".45 calibre"),
         ("公司没有盈利", "公司有盈利"),
         ("收入1.5亿元", "收入1.5万元"),
