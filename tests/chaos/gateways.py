@@ -119,6 +119,14 @@ class Inspector:
         response = (await http.request(method, path, headers=headers, **request)).raise_for_status()
         return response.json() if response.content else None
 
+    async def takes_the_token(self):
+        """On 2.0 a user cannot change their own thread with it, so a host that has it refuses to serve."""
+        thread = f"/api/threads/{(await self.call('POST', '/api/threads', 'probe', json={}))['thread_id']}"
+        with suppress(httpx.HTTPStatusError):
+            await self.call("PATCH", thread, "probe", json={"metadata": {}})
+            return True
+        return False
+
     async def cancel(self, thread_id, run_id):
         await self.call("POST", f"/api/threads/{thread_id}/runs/{run_id}/cancel")
 

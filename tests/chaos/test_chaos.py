@@ -150,7 +150,7 @@ async def test_every_job_ends_in_its_answer_or_a_named_error_and_none_starts_twi
     random, flags = Random(SEED), ["--drain-s", 1, "--max-resumes", MAX_RESUMES]
     await ledger.keep_versions(store := postgres.new_database() if postgres else f"sqlite:///{tmp_path}/jobs.db")
     queued = new_fleet(*flags, "--max-runs", 4, queue=True, store=store)
-    fleets = [queued, plain := new_fleet(*flags, token=True, store=store)]
+    fleets = [queued, plain := new_fleet(*flags, token=await inspector.takes_the_token(), store=store)]
     tasks = list(islice(draw_tasks(random, fleets), JOBS))
     callers = Callers(tasks, fleets, *((4, 60) if deerflow.at.is_real else (12, 25)))
     async with Proxy(deerflow.at.url) as proxy:

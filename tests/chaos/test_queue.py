@@ -53,6 +53,7 @@ async def test_the_queue_outlives_every_host_and_nats(new_fleet, servers, inspec
 
 async def test_start_local_keeps_its_queue_through_a_kill(deerflow, inspector, tmp_path, monkeypatch):
     monkeypatch.delenv("COSMO_DEERFLOW_JOB_STORE")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))  # where `ask` finds the token of its NATS
     owner, env = f"t{secrets.token_hex(4)}", deerflow.at.env | {"XDG_STATE_HOME": str(tmp_path)}
     blocker, waiting = order(sleep=60), order()
 
