@@ -1,6 +1,7 @@
 """The request that starts a job's planned run, made from where its thread stands."""
 
 import json
+from itertools import takewhile
 
 from msgspec.structs import replace
 from pydantic import JsonValue
@@ -9,7 +10,7 @@ from cosmo_deerflow import schemas
 from cosmo_deerflow.gateway import request
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.launch import thread_gone
-from cosmo_deerflow.gateway.wire import Message
+from cosmo_deerflow.gateway.wire import Message, Values
 from cosmo_deerflow.model import steering
 from cosmo_deerflow.model.jobs import MOVED_ON, Job, Run
 from cosmo_deerflow.model.stored import Prompt
@@ -39,9 +40,7 @@ async def start_request(
     if run.step == "steer" and (stored := await history.recall(gateway, thread_id, listed[0].id, listed[0].run)):
         unstored = request.unstored_results(stored.messages)
     elif run.step == "steer":
-        match await gateway.run_input(thread_id, next(iter(listed[0].run.lost), listed[0].id)):
-            case {"messages": list(messages)}:  # that run was interrupted before it stored them
-                unstored = messages
+        unstored = await _unstored_input(gateway, thread_id, listed[0])
     text = prompt.text
     if job.untold:
         text = steering.message(job.untold, finishes=job.stop_reason is not None, prompt=text)
@@ -67,6 +66,16 @@ async def start_request(
         notes={records.MAIN: {"v": 1, "schema": prompt.schema}} if prompt.schema else None,
     )
     return body, run
+
+
+async def _unstored_input(gateway: Gateway, thread_id: str, cut: ListedRun) -> list[JsonValue]:
+    """Of a run that was interrupted at its start. It may have stored its messages, and not yet marked them as its."""
+    state = await gateway.state(thread_id) or Values()
+    stored = {message.text for message in takewhile(lambda message: not message.is_lead, reversed(state.messages))}
+    match await gateway.run_input(thread_id, next(iter(cut.run.lost), cut.id)):
+        case {"messages": list(sent)}:
+            return [one for one in sent if not (isinstance(one, dict) and str(one.get("content")) in stored)]
+    return []
 
 
 def _metadata(run: Run) -> dict[str, records.Metadata]:

@@ -81,6 +81,18 @@ async def test_a_steer_that_comes_before_deerflow_has_stored_the_prompt_keeps_th
     assert (answer.count("size up Acme"), answer.count("only Europe")) == (1, 1)
 
 
+async def test_words_that_deerflow_stored_just_before_the_next_steer_are_not_sent_again(either, replica):
+    host = await replica(either)
+    await host.until_calls(started := await host.detach(play(note(1), STALLED)), 1)
+    either.stall_next_run("input")
+    await host.ok("only Europe", action="steer", handle=started["handle"])
+    [thread] = either.threads.values()
+    await until(lambda: "only Europe" in str(thread.messages))
+    await host.ok("only 2026", action="steer", handle=started["handle"])
+    assert (await host.ok(action="result", handle=started["handle"]))["response"] == "The report."
+    assert [str(thread.messages).count(words) for words in ("only Europe", "only 2026")] == [1, 1]
+
+
 async def test_a_queued_job_takes_the_words_before_it_starts(gateway, replica, shared_nats, scope):
     host = await replica(gateway, max_runs=1, job_queue=scope, nats_url=shared_nats.url)
     first, queued = await host.detach("@sleep 30"), await host.detach("size up Acme")
