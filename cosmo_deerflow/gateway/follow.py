@@ -140,6 +140,11 @@ class Follower:
         """The normalised URLs that this turn's tools returned or fetched. 2.1 shows subagents' too."""
         return self._turn.seen.urls
 
+    @property
+    def latest_results(self) -> list[Message]:
+        """The tool results that have come since the lead agent's latest message."""
+        return self._turn.latest_results
+
     def note_steps_in(self, steps: list[Step]) -> None:
         self._turn.seen.steps = steps
 

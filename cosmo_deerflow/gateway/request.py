@@ -48,15 +48,18 @@ def without(*message_ids: str) -> JsonValue:
     return {"messages": [{"type": kind, "id": one, "content": ""} for kind in ("ai", "remove") for one in message_ids]}
 
 
-def beside_a_cut_call(messages: Sequence[Message]) -> list[Message]:
-    """The results of a last step that did not end. Only 2.1 shows them."""
+def beside_a_cut_call(messages: Sequence[Message], streamed: Sequence[Message] = ()) -> list[Message]:
+    """The results of a last step that did not end. 2.1's state shows them, and on 2.0 they were only `streamed`."""
     at = max((at for at, message in enumerate(messages) if message.is_lead), default=0)
     results = [message for message in messages[at:] if message.type == "tool"]
-    return results if results and len(results) < len(messages[at].tool_calls) else []
+    if not messages or len(results) >= len(calls := messages[at].tool_calls):
+        return []
+    by_call = {result.tool_call_id: result for result in (*streamed, *results)}
+    return [by_call[call.id] for call in calls if call.id in by_call]
 
 
-def unstored_results(messages: Sequence[Message]) -> list[JsonValue]:
-    """Those as input, since a run drops them unless it is sent them."""
+def as_input(results: Sequence[Message]) -> list[JsonValue]:
+    """A run drops the results of a step that was cut, unless it is sent them."""
     return [
         {
             "type": "tool",
@@ -66,7 +69,7 @@ def unstored_results(messages: Sequence[Message]) -> list[JsonValue]:
             "tool_call_id": result.tool_call_id,
             "status": result.status or "success",
         }
-        for result in beside_a_cut_call(messages)
+        for result in results
     ]
 
 

@@ -10,7 +10,7 @@ from cosmo_deerflow.errors import BadInput, BadOutput, BridgeError, Incomplete, 
 from cosmo_deerflow.gateway.client import Stream
 from cosmo_deerflow.gateway.follow import Follower, RunOrphaned
 from cosmo_deerflow.gateway.stream.seen import Step
-from cosmo_deerflow.gateway.wire import RunInfo, Values
+from cosmo_deerflow.gateway.wire import Message, RunInfo, Values
 from cosmo_deerflow.model.details import brief, clipped
 from cosmo_deerflow.model.events import Emit, Event, Reasoning, Retry, Text, ToolCall, ToolResult, UsageUpdate, ignore
 from cosmo_deerflow.model.jobs import Job, Progress
@@ -62,6 +62,10 @@ class TurnReader:
         self.unanswered: list[str] = []  # also those of the runs that a repair followed
         self._accounts = accounts
         self._settings = settings
+
+    @property
+    def latest_results(self) -> Sequence[Message]:
+        return self.follower.latest_results if self.follower else ()
 
     def progress(self, job: Job, listed: RunInfo | None = None) -> Progress:
         """The whole job's tokens, as far as this has read or DeerFlow has `listed` them."""

@@ -194,7 +194,8 @@ class Runner:
         if lease.may_have_run and job.run.step == "prompt" and not job.one_handle:  # its caller may have sent it again
             raise RunFailed("The request that starts the job never reached DeerFlow", recoverable=True)
         await self._check_limits()
-        body, run = await start_request(self._gateway, job, prompt := await self._latest_prompt(), listed)
+        prompt, streamed = await self._latest_prompt(), self.reader.latest_results
+        body, run = await start_request(self._gateway, job, prompt, listed, streamed)
         if run.evidence and run.step in ("prompt", "answer"):
             await self.recorder.results.keep_uploads(job, prompt.uploads)
         if run.step in ("resume", "steer"):

@@ -1,6 +1,7 @@
 """The request that starts a job's planned run, made from where its thread stands."""
 
 import json
+from collections.abc import Sequence
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -20,9 +21,12 @@ from cosmo_deerflow.threads.runs import ListedRun
 
 
 async def start_request(
-    gateway: Gateway, job: Job, prompt: Prompt, listed: list[ListedRun]
+    gateway: Gateway, job: Job, prompt: Prompt, listed: list[ListedRun], streamed: Sequence[Message]
 ) -> tuple[dict[str, object], Run]:
-    """Its body, and the run with its place in the thread. Raises if the thread has moved on from the job."""
+    """Its body, and the run with its place in the thread. Raises if the thread has moved on from the job.
+
+    `streamed` are the tool results that this host saw of the last step of the job's previous run.
+    """
     run, thread_id, checkpoint = job.run, job.conversation.thread_id, None
     if run.step != "prompt" and not (listed and listed[0].run.job in (job.id, job.predecessor)):
         raise (job.error or MOVED_ON).error() if listed else thread_gone()
@@ -30,7 +34,8 @@ async def start_request(
         run = replace(run, removed=())  # the request of an earlier try may never have arrived
         stored = await history.recall(gateway, thread_id, run.lost[-1], run)
         removed = _to_redo(stored.messages, job.error.tool if job.error else None) if stored else []
-        results, run = request.unstored_results(stored.messages if stored else []), replace(run, removed=tuple(removed))
+        results = request.as_input(request.beside_a_cut_call(stored.messages if stored else [], streamed))
+        run = replace(run, removed=tuple(removed))
         input: JsonValue = request.without(*removed) if removed else {"messages": results} if results else None
         # A run that was lost before it stored its prompt is sent again.
         if not (stored or (input := await gateway.run_input(thread_id, run.lost[0]))):
@@ -38,7 +43,7 @@ async def start_request(
         return request.resume_body(input, run.choice, _metadata(run)), run
     unstored: list[JsonValue] = []
     if run.step == "steer" and (stored := await history.recall(gateway, thread_id, listed[0].id, listed[0].run)):
-        unstored = request.unstored_results(stored.messages)
+        unstored = request.as_input(request.beside_a_cut_call(stored.messages, streamed))
     elif run.step == "steer":
         unstored = await _unstored_input(gateway, thread_id, listed[0])
     text = prompt.text

@@ -1,11 +1,12 @@
-"""Bus tools and evidence, through a crash of the Gateway. A real one needs the interceptor."""
+"""Bus tools and evidence, through a crash of the Gateway or the host. A real one needs the interceptor."""
 
 import asyncio
 
 import pytest
 
+from tests.chaos.scripts import Order, new_mark
 from tests.chaos.test_resumption import STORING_S, restart
-from tests.evidence.test_jobs import claims, quoted
+from tests.evidence.test_jobs import FACT, FILE, LIE, LONG, A, claims, quoted, web_tools
 from tests.harness.callers import until
 from tests.jobs.conftest import play
 from tests.tools.conftest import ToolServer, calls, client_of, entry_of
@@ -33,3 +34,21 @@ async def test_only_a_call_of_the_step_that_was_cut_is_answered_from_its_record(
         assert quoted((await job.result()).evidence) == [True, False]
         await inspector.call("PUT", "/api/mcp/config", json={"mcp_servers": {}})
     assert [input["company"] for input in team.inputs if "company" in input] == ["Kept", "Cut", "Kept", "Cut"]
+
+
+async def test_evidence_outlives_a_host_that_is_killed(new_fleet, deerflow, inspector, shared_nats):
+    fleet, long = new_fleet(), calls("web_fetch", {"url": LONG})
+    answer = claims((A, FACT), (LONG, FACT), ("acme.txt", FACT), (LONG, LIE))
+    prompt = f"{(mark := new_mark())} " + play(calls("web_fetch", {"url": A}), long, long | {"sleep": 5}, answer)
+    async with Team(shared_nats.url) as team:
+        tools = await web_tools(team)
+        async with ToolServer(nats_url=team.nats_url, namespace=team.name, tools=tools) as server:
+            await inspector.call("PUT", "/api/mcp/config", json={"mcp_servers": {"web": entry_of(server.settings)}})
+            host = await fleet.start()
+            async with fleet.routes() as ways:
+                job = await ways["client"].client.start(prompt, files=[FILE], output=list[bool], evidence="report")
+                await inspector.has_calls(3, Order(mark, prompt))
+                host.kill()
+                await fleet.start()
+                assert quoted((await job.result()).evidence) == [True, True, True, False]
+            await inspector.call("PUT", "/api/mcp/config", json={"mcp_servers": {}})

@@ -18,7 +18,7 @@ from tests.chaos.rig import START_S
 from tests.chaos.routes import AskRoute, send_each
 from tests.chaos.scripts import ASK, new_mark, order, present, spender
 from tests.harness.callers import attached, output_of
-from tests.harness.processes import ROOT
+from tests.harness.processes import ROOT, Command
 
 COMMITS = {"0.1.0": "aaa8f3a", "0.2.0": "5403f26"}
 EACH_RELEASE = pytest.mark.parametrize("released", COMMITS, indirect=True)
@@ -197,6 +197,44 @@ async def test_a_host_stands_by_beside_the_release_and_takes_over_within_seconds
         endings = await send_each(ways, orders + going, names + names[:2])
     assert [it.outcome for it in endings] == [made.answer for made in orders + going]
     assert [await inspector.model_calls(made.mark) for made in orders + going] == [1] * 8
+
+
+@EACH_LOGIN
+async def test_signed_callers_keep_their_own_jobs_and_no_others(
+    deerflow, inspector, signing_nats, released, token, tmp_path
+):
+    users, keyed, waiting, asking = signing_nats.users, order(), order(), order(ASK)
+    listed = "".join(f'[callers.{name}]\nkey = "{users[name].key}"\n' for name in ("alice", "bob"))
+    (config := tmp_path / "config.toml").write_text(listed)
+    flags = ["--config-file", config, "--nats-context", users["host"].context, "--owner", owner := new_mark()]
+    flags += ["--job-queue", owner, "--max-runs", 1, "--query-timeout-s", 3]
+    env = deerflow.at.env | ({"DEER_FLOW_INTERNAL_AUTH_TOKEN": deerflow.at.token} if token else {})
+    with Command("start", *flags, env=env | released) as old:
+        await asyncio.to_thread(old.ready)
+        async with users["alice"].calling(owner=owner) as alice, users["bob"].calling(owner=owner) as bob:
+            first = await alice.ask(f"/key q3 {keyed.prompt}")
+            named = await alice.ask("/continue case I am Ann")
+            left_open = await alice.ask(asking.prompt)
+            going = (await bob.ask("/detach @sleep 6")).handle
+            await alice.ask(f"/detach /key later {waiting.prompt}")
+            old.kill()
+            with Command("import", *flags, env=env) as importing:
+                assert await asyncio.to_thread(importing.process.wait, 120) == 0, importing.log
+            with Command("start", *flags, env=env) as new:
+                await asyncio.to_thread(new.ready)
+                again = await alice.ask(f"/key q3 {keyed.prompt}")
+                assert (again.answer, again.handle) == (keyed.answer, first.handle)
+                assert (await alice.ask(f"/result {left_open.handle}", replies=["Keep them"])).answer == asking.answer
+                assert (await alice.ask(f"/key later {waiting.prompt}")).answer == waiting.answer
+                assert (await bob.ask(f"/result {going}")).answer
+                assert "I am Ann" in (await alice.ask("/continue case @history")).answer
+                assert "I am Ann" not in (await bob.ask("/continue case @history")).answer
+                for job in first.handle, named.handle, "q3":
+                    assert (await bob.ask(f"/result {job}")).code == 404
+                hers, his = (await alice.ask("/list")).answer, (await bob.ask("/list")).answer
+                made = [it.details("run")[0]["job_id"] for it in (first, named, left_open)]
+                assert [(job in hers, job in his) for job in made] == [(True, False)] * 3
+    assert [await inspector.model_calls(made.mark) for made in (keyed, waiting, asking)] == [1, 1, 2]
 
 
 @EACH_RELEASE

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import zipfile
 
 import pytest
@@ -53,17 +54,22 @@ def web(tool, args):
     return json.dumps({"query": args["query"], "results": hits}) if tool == "search" else PAGES[args["url"]]
 
 
-@pytest.fixture
-async def researcher(serve, host_of, team):
-    """A host whose DeerFlow has the team's tools, and `web_search` and `web_fetch` from a second MCP server."""
+async def web_tools(team):
+    """The tools of an MCP server that DeerFlow is to know as `web`."""
     (effector := Effector.serve(effector_id="web")).on_tool_call(web)
     await team.join(effector=effector)
     takes = {"search": "query", "fetch": "url"}
-    tools = {
-        name: {"effector": "web", "tool": name, "input_schema": {"properties": {argument: {"type": "string"}}}}
-        for name, argument in takes.items()
+    return {
+        name: {"effector": "web", "tool": name, "open": True, "input_schema": {"properties": {one: {"type": "string"}}}}
+        for name, one in takes.items()
     }
-    host = await host_of((await serve()).settings, others={"web": (await serve(tools=tools)).settings})
+
+
+@pytest.fixture
+async def researcher(serve, host_of, team):
+    """A host whose DeerFlow has the team's tools, and `web_search` and `web_fetch` from a second MCP server."""
+    second = await serve(tools=await web_tools(team))
+    host = await host_of((await serve()).settings, others={"web": second.settings})
     host.client = await client_of(host, team)
     return host
 
@@ -139,6 +145,31 @@ async def test_an_earlier_turn_counts_unless_its_file_was_written_over(researche
     answer = claims((LONG, FACT), ("B.txt", "Globex has 7 offices"), ("acme.txt", LIE))
     result = await researcher.client.run(play(answer), conversation=first.handle, output=list[bool], evidence="report")
     assert (quoted(result.evidence), first.evidence) == ([True, True, False], ())
+
+
+async def test_a_moved_result_that_a_later_turn_writes_over_keeps_its_own_words(researcher, deerflow):
+    terms = {"output": list[bool], "evidence": "report"}
+    first = await researcher.client.run(play(calls("web_fetch", {"url": LONG}), claims((LONG, FACT))), **terms)
+    thread = f"/api/threads/{await thread_of(researcher)}"
+    state = (await asyncio.to_thread(deerflow[0].call, "GET", f"{thread}/state")).text
+    file = {"description": "result", "path": re.search(r"saved to (/mnt/\S+)", state)[1]}
+    steps = calls("read_file", file), calls("str_replace", file | CHANGE), calls("read_file", file)
+    prompt = play(*steps, claims((LONG, LIE), (LONG, FACT)))
+    result = await researcher.client.run(prompt, conversation=first.handle, **terms)
+    assert LIE in (await asyncio.to_thread(deerflow[0].call, "GET", f"{thread}/artifacts{file['path']}")).text
+    assert quoted(result.evidence) == [False, True]
+
+
+async def test_a_quote_holds_after_deerflow_has_summarized_its_result_away(researcher, deerflow):
+    """A real DeerFlow summarizes by default past 32,000 tokens, and keeps the last ten messages."""
+    terms, filler = {"output": list[bool], "evidence": "report"}, "Some more words. " * 4000
+    result = await researcher.client.run(play(calls("web_fetch", {"url": A}), claims((A, FACT))), **terms)
+    for _ in range(6):
+        await researcher.client.run(f"{filler} @tokens 1", conversation=result.handle)
+    state = await asyncio.to_thread(deerflow[0].call, "GET", f"/api/threads/{await thread_of(researcher)}/state")
+    has_result = any(message["type"] == "tool" for message in state.json()["values"]["messages"])
+    result = await researcher.client.run(play(claims((A, FACT), (A, LIE))), conversation=result.handle, **terms)
+    assert (has_result, quoted(result.evidence)) == (not deerflow[0].is_real, [True, False])
 
 
 async def test_a_converted_document_counts_under_both_its_names(researcher, deerflow):

@@ -39,8 +39,8 @@ async def test_a_page_costs_deerflow_nothing(standin, replica):
     assert standin.requests.total() == before
 
 
-async def test_a_list_is_filtered_by_state_time_and_text(standin, replica):
-    host = await replica(standin)
+async def test_a_list_is_filtered_by_state_time_and_text(gateway, replica):
+    host = await replica(gateway)
     done = (await host.ok("Die STRASSE  zum\n\uff23afé, 100% of 市场", key="q3/Acme"))["meta"]
     await asyncio.sleep(0.05)
     between = datetime.now(UTC).isoformat()
@@ -63,6 +63,7 @@ async def test_a_list_is_filtered_by_state_time_and_text(standin, replica):
         ({"search": "europe"}, "running"),
     ]:
         assert " ".join(names[job["id"]] for job in await host.jobs(**filters)) == expected, filters
+    await host.ok(action="stop", handle=running["handle"])
 
 
 @pytest.mark.parametrize(

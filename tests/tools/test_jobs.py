@@ -258,6 +258,5 @@ async def test_a_steer_keeps_the_result_of_any_tool_that_ended_beside_the_cut_on
     await job.steer("go on")
     assert (await job.result()).text == "Done."
     thread = "/api/threads/" + (await host.wait_for(r"thread=(\S+)"))[1]
-    state, runs = [(await asyncio.to_thread(gateway.call, "GET", f"{thread}/{it}")).json() for it in ("state", "runs")]
-    results = [message["name"] for message in state["values"]["messages"] if message["type"] == "tool"]
-    assert results == (["ls"] if "stop_reason" in runs[0] else [])  # 2.0 does not show it
+    state = (await asyncio.to_thread(gateway.call, "GET", f"{thread}/state")).json()
+    assert [message["name"] for message in state["values"]["messages"] if message["type"] == "tool"] == ["ls"]

@@ -59,6 +59,7 @@ class RunMessages:
         self.title: str | None = None
         self.todos: list[JsonObject] = []
         self.last: Message | None = None  # of the lead agent
+        self.latest_results: list[Message] = []  # of its calls
         self.files: dict[str, None] = {}
         self._messages: list[LeadMessage] = []
         self._cut_files: dict[str, str] = {}  # by path, why the call that last wrote it was cut
@@ -80,7 +81,7 @@ class RunMessages:
             self._askers.append(message)
         self._ids.add(message.id)
         self._messages.append(kept)
-        self.last = message
+        self.last, self.latest_results = message, []
         self.seen.add(message)
         self._note_writes(message, kept.cut)
         if message.is_failure:
@@ -124,6 +125,7 @@ class RunMessages:
         if message.tool_call_id in self._results:
             return []
         self._results.add(message.tool_call_id)
+        self.latest_results.append(message)
         self.seen.add(message)
         return [ToolResult(message.tool_call_id or "", message.name or "", message.is_tool_error, message.text)]
 
