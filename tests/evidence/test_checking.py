@@ -167,3 +167,14 @@ def test_any_run_of_words_is_found_wherever_the_text_is_cut_and_none_with_a_word
 @given(st.text(), st.text(), st.text())
 def test_no_text_breaks_the_check(text, quote, value):
     assert status(quote, page(text), value=value) in ("quoted", "value_differs", "not_found")
+
+
+@pytest.mark.parametrize("copies", [1, 40])
+def test_short_quotes_have_the_same_statuses_in_a_text_that_is_read_whole(copies):
+    table = "| Sales | $300 million | 1,300 | 3.5% |\n| Costs | (30) | 0 | \uffe5 3 |\n" * 20
+    quotes = {"$0.3bn": True, "1300": True, "-30": True, "0": True, "¥3": True, "3.5%": True}
+    quotes |= {"$30 million": False, "€300 million": False, "130": False, "35%": False, "5%": False, "00": False}
+    claims = [Claim(f"/{at}", "a.md", quote) for at, quote in enumerate([*quotes] * copies)]
+    returned = [Returned("upload", table, names=("a.md",)), Returned("upload", "130 and 35%", names=("b.md",))]
+    evidence = checked(Data.of(json.dumps([True] * len(claims))), claims, returned)
+    assert {entry.quote: entry.status == "quoted" for entry in evidence} == quotes
