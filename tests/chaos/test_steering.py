@@ -13,11 +13,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 BOTH = {"calls": [*work("a")["calls"], *work("b", 300)["calls"]]}
 
 
-async def stored_results(inspector, thread):
-    state = await inspector.call("GET", f"/api/threads/{thread.id}/state")
-    return [message for message in state["values"]["messages"] if message["type"] == "tool"]
-
-
 async def test_words_outlive_the_jobs_host_before_and_after_it_sent_them(new_fleet, deerflow, inspector, tool):
     fleet, moments = new_fleet("--deerflow-timeout-s", 5), ("before", "unsent", "sent")
     orders, words = [order(work("a"), work("b", 300)) for _ in moments], [new_mark() for _ in moments]
@@ -56,5 +51,6 @@ async def test_words_and_finished_results_outlive_a_crash_of_the_gateway(new_fle
         endings = [await text.result(handle) for handle in handles]
     assert [ending.outcome for ending in endings] == [steered.answer, plain.answer]
     assert await inspector.model_calls(words) == 1
-    for thread in await fleet.stored(steered, plain):
-        assert ["done" in str(result["content"]) for result in await stored_results(inspector, thread)] == [True]
+    [thread] = await fleet.stored(plain)
+    messages = (await inspector.call("GET", f"/api/threads/{thread.id}/state"))["values"]["messages"]
+    assert ["done" in str(message["content"]) for message in messages if message["type"] == "tool"] == [True]

@@ -3,10 +3,11 @@
 import asyncio
 import csv
 import json
+import os
 from datetime import UTC, datetime
 
 from tests.client.running import piped
-from tests.team.asking import detach, new_word, remember
+from tests.team.asking import detach, new_word, remember, thread_of
 
 ACTIONS = ("/status {}", "/steer {} more", "/finish {}", "/transcript {}", "/delete {}", "/continue {} @history")
 
@@ -59,3 +60,22 @@ async def test_erase_takes_one_callers_conversations_and_memory_and_leaves_the_t
     rows = [[today[:7], row["caller"], str(row["tokens"])] for row in before]
     assert list(csv.reader(by_month.out.decode().splitlines())) == [["month", "caller", "tokens"], *rows]
     assert table.out.decode().split()[-2:] == ["Total", f"{sum(row['tokens'] for row in before):,}"]
+
+
+async def test_under_a_login_too_jobs_are_private_erased_and_counted(team_nats, gateway, embed_host, tmp_path):
+    users, secret = team_nats.users, new_word()
+    callers = {name: {"key": users[name].key} for name in ("alice", "bob")}
+    host = await embed_host(gateway, nats_context=users["host"].context, callers=callers)
+    (config := tmp_path / "config.toml").write_text("".join(f'callers.{n}.key = "{users[n].key}"\n' for n in callers))
+    flags = ["--config-file", str(config), "--owner", host.owner]
+    async with users["alice"].calling() as alice, users["bob"].calling() as bob:
+        hers, his = await alice.ask(secret), await bob.ask("hi")
+        thread = f"/api/threads/{await thread_of(host, hers)}"
+        assert [(await bob.ask(action.format(hers.handle))).code for action in ACTIONS] == [404] * len(ACTIONS)
+        erased = await piped("erase", "alice", "--yes", *flags, env=os.environ | gateway.env)
+        assert erased.out.startswith(b"Erased 1 conversation"), erased.err
+        assert ((await alice.ask(f"/status {hers.handle}")).code, gateway.call("GET", thread).status_code) == (404, 404)
+        assert (await bob.ask(f"/result {his.handle}")).answer
+    spent = [heard.details("summary")[0]["total_usage"]["total_tokens"] for heard in (hers, his)]
+    rows = json.loads((await piped("usage", "--json", *flags, env=os.environ | gateway.env)).out)
+    assert [(row["caller"], row["tokens"]) for row in rows] == list(zip(callers, spent, strict=True))
