@@ -35,7 +35,7 @@ def timed_out(run_timeout_s: float | None) -> TimedOut:
 
 
 class Limiter:
-    """A semaphore that serves its owners in turn, with a queue bounded in count and in bytes.
+    """A semaphore that serves its owners round-robin, with a queue bounded in count and in bytes.
 
     When the queue is full, the owner with the most waiting loses its newest place to one with less.
     """
@@ -49,7 +49,7 @@ class Limiter:
         self._queues: dict[str, OrderedDict[asyncio.Future[bool], int]] = {}
         self._bytes: Counter[str] = Counter()
         self._served: OrderedDict[str, int] = OrderedDict()
-        self._turns = itertools.count(1)
+        self._grants = itertools.count(1)
         self._closed = False
 
     def check_open(self) -> None:
@@ -61,7 +61,7 @@ class Limiter:
         if self.taken >= self.size:
             return False
         self.overdraw()
-        self._note_turn(owner)
+        self._note_served(owner)
         return True
 
     def overdraw(self) -> None:
@@ -93,7 +93,7 @@ class Limiter:
         while self._queues and self.taken <= self.size:
             owner = min(self._queues, key=lambda name: self._served.get(name, 0))
             if self._end_wait(owner, next(iter(self._queues[owner])), granted=True):
-                self._note_turn(owner)
+                self._note_served(owner)
                 return
         self.taken -= 1
 
@@ -146,8 +146,8 @@ class Limiter:
             if not queue:
                 del self._queues[owner], self._bytes[owner]
 
-    def _note_turn(self, owner: str) -> None:
-        self._served[owner] = next(self._turns)
+    def _note_served(self, owner: str) -> None:
+        self._served[owner] = next(self._grants)
         self._served.move_to_end(owner)
         if len(self._served) > REMEMBERED_OWNERS:
             self._served.popitem(last=False)

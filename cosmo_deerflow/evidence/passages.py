@@ -10,8 +10,9 @@ from contextlib import suppress
 import msgspec
 
 from cosmo_deerflow.evidence.quotes import Passage
+from cosmo_deerflow.model import json_walk
 from cosmo_deerflow.model.stored import Returned
-from cosmo_deerflow.model.tool_calls import BUS_PREFIX, FETCHES, URL_FIELDS
+from cosmo_deerflow.model.tool_calls import BUS_PREFIX, FETCHES, addresses_of
 from cosmo_deerflow.model.urls import normal_url, urls_in
 
 _MOVED = re.compile(r"\[Full \S+ output saved to (/mnt/user-data/outputs/\.tool-results/[\w.-]+) \((\d{1,12}) chars")
@@ -63,7 +64,7 @@ def _has_changed(moved: Returned, tool: str, args: dict[str, object]) -> bool:
 def _of_a_result(one: Returned, cited: frozenset[str]) -> Iterator[Passage]:
     args = json.loads(one.args)
     is_fetch, is_search = bool(FETCHES.search(one.tool)), "search" in one.tool
-    fetched = _urls(args) if is_fetch else []
+    fetched = addresses_of(args) if is_fetch else []
     is_named = one.tool.startswith(BUS_PREFIX) or not (is_fetch or is_search)
     sources = {_name(name) for tool in one.names or [one.tool] for name in (tool, tool.removeprefix(BUS_PREFIX))}
     sources = sources if is_named else set()
@@ -82,45 +83,22 @@ def _of_a_result(one: Returned, cited: frozenset[str]) -> Iterator[Passage]:
             yield Passage(frozenset({url}), _flattened(part), "" if is_search else sent)
 
 
-def _urls(fields: Mapping[str, object]) -> list[str]:
-    given = (fields.get(name) for name in URL_FIELDS)
-    texts = (text for each in given for text in (each if isinstance(each, list) else [each]) if isinstance(text, str))
-    return list(dict.fromkeys(normal_url(text) for text in texts if text.lower().startswith(("http://", "https://"))))
-
-
 def _listed(value: object) -> Iterator[tuple[str, object]]:
     """The entries that have one address of their own: objects in JSON, or paragraphs of text with a URL line."""
     if isinstance(value, str):
         for paragraph in _BLANK_LINE.split(value):
             if len(urls := _URL_LINE.findall(paragraph)) == 1:
                 yield normal_url(urls[0]), paragraph
-    pending = [value]
-    while pending:
-        if isinstance(part := pending.pop(), list):
-            pending += part
-        elif isinstance(part, dict):
-            pending += part.values()
-            if len(urls := _urls(part)) == 1:
-                yield urls[0], {name: member for name, member in part.items() if not _has_an_address(member)}
+    for entry in json_walk.objects(value):
+        if len(urls := addresses_of(entry)) == 1:
+            yield urls[0], {name: member for name, member in entry.items() if not _has_an_address(member)}
 
 
 def _has_an_address(value: object) -> bool:
-    pending = [value]
-    while pending:
-        if isinstance(part := pending.pop(), dict) and _urls(part):
-            return True
-        pending += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
-    return False
+    return any(map(addresses_of, json_walk.objects(value)))
 
 
 def _flattened(value: object) -> str:
     """A JSON value's names and values in their order, with no escapes."""
-    words, pending = [], [value]
-    while pending:
-        if isinstance(part := pending.pop(), dict):
-            pending += reversed([each for member in part.items() for each in member])
-        elif isinstance(part, list):
-            pending += reversed(part)
-        else:
-            words.append(part if isinstance(part, str) else json.dumps(part))
-    return " | ".join(words)
+    words = (part for part in json_walk.parts(value, with_names=True) if not isinstance(part, dict | list))
+    return " | ".join(word if isinstance(word, str) else json.dumps(word) for word in words)

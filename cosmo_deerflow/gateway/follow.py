@@ -166,7 +166,7 @@ class Follower:
         return self.so_far()
 
     async def continue_in(self, run_id: str) -> None:
-        """After RunOrphaned, turns to the run that resumes this one."""
+        """After RunOrphaned, moves on to the run that resumes this one."""
         stored = await self._recall() or Values()
         events = self._turn.rewind(stored)
         events += self._turn.absorb(stored, guarded=cuts.may_have_looped(stored.messages))
@@ -295,7 +295,7 @@ class Follower:
         stored = None if decoder.whole else await self._recall()
         if stored:
             await self._tell(await self._absorb(stored, run))
-        # 2.1 turns an empty reply into a failure, even one that the output limit or a filter emptied.
+        # 2.1 makes a failure of an empty reply, even one that the output limit or a filter emptied.
         if turn.last and turn.last.is_failure and not cuts.provider_cut(turn.last):
             raise _model_failure(turn.last)
         if not (stored and self._ends_the_turn(stored)) and await self._is_orphan(run):

@@ -15,11 +15,11 @@ from cosmo_deerflow.usage import Usage
 if TYPE_CHECKING:
     from pydantic import JsonValue
 
-    Json = JsonValue
+    AnyJson = JsonValue
 else:
-    Json = object  # msgspec cannot follow a recursive alias, and fills `object` with plain JSON values
+    AnyJson = object  # msgspec cannot follow a recursive alias, and fills `object` with plain JSON values
 
-JsonObject = dict[str, Json]
+JsonObject = dict[str, AnyJson]
 Content = str | list[str | JsonObject] | None
 DEFAULT_DEBOUNCE_S = 30
 REJECTS = "cosmo_deerflow_rejects"  # in a run's metadata: the id of the run whose calls it rejects
@@ -56,9 +56,9 @@ class Ignored(Struct):
 class TokenNotes(Struct):
     """What a token's `additional_kwargs` may say of it."""
 
-    hide_from_ui: Json = None
-    deerflow_error_fallback: Json = None
-    reasoning_content: Json = None
+    hide_from_ui: AnyJson = None
+    deerflow_error_fallback: AnyJson = None
+    reasoning_content: AnyJson = None
 
 
 class Token(Struct):
@@ -99,7 +99,7 @@ class Message(Struct, kw_only=True):
     usage_metadata: Usage | None = None
     tool_call_id: str | None = None
     status: str | None = None
-    artifact: Json = None
+    artifact: AnyJson = None
 
     @property
     def text(self) -> str:
@@ -151,7 +151,7 @@ class TaskEvent(Struct, kw_only=True):
 class MessageMarks(Struct, kw_only=True):
     """What marks a message as DeerFlow's own."""
 
-    dynamic_context_reminder: Json = None
+    dynamic_context_reminder: AnyJson = None
 
 
 class MessageHead(Struct, kw_only=True):
@@ -238,7 +238,7 @@ class RunInfo(Struct, kw_only=True):
 class RunArguments(Struct, kw_only=True):
     """What a run was started with."""
 
-    input: Json = None
+    input: AnyJson = None
 
 
 class RunRequest(Struct, kw_only=True):
@@ -258,7 +258,7 @@ class JournalEntry(Struct, kw_only=True):
     """One of the events that DeerFlow records of a run."""
 
     event_type: str
-    content: Json = None
+    content: AnyJson = None
     metadata: JsonObject = {}
 
 

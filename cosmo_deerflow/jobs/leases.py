@@ -1,7 +1,6 @@
 """A host's hold on a job: the writes that only its owner may make, and letting go of it."""
 
 import asyncio
-import itertools
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -107,12 +106,15 @@ class Lease:
 
     async def update(self, change: Change, texts: Texts = Texts()) -> Job:
         """Waits for a store that is away. Raises Refused, or LeaseLost."""
-        job, tries = self.job, itertools.count()
+        job, is_in_doubt = self.job, False
 
         async def write() -> Job:
-            is_in_doubt = next(tries) > 0
+            nonlocal is_in_doubt
             try:
                 return await self._write(change, texts)
+            except StoreFailed:
+                is_in_doubt = True
+                raise
             except LeaseLost as lost:
                 # A write whose answer was lost may have ended the job. Another owner would have needed two.
                 if is_in_doubt and lost.job and lost.job.version == job.version + 1 and lost.job.owner is None:

@@ -27,7 +27,7 @@ from cosmo_deerflow.threads.runs import ListedRun, furthest
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class NextRun:
     """A conversation's next run. Its `job` is a new one, or `previous`, the conversation's latest, which goes on."""
 
     job: Job
@@ -43,7 +43,7 @@ class KeyTaken(Exception):
 
 @dataclass
 class Planner:
-    """Plans turns. It makes the threads that they need, and writes no job."""
+    """Plans the run that a request asks for. It makes the threads which that needs, and writes no job."""
 
     settings: RunSettings
     store: JobStore
@@ -52,7 +52,7 @@ class Planner:
     importer: Importer
     lookup: Lookup
 
-    async def plan(self, request: RunRequest, caller: Caller, asked: Asked | None, prints: Fingerprints) -> Turn:
+    async def plan(self, request: RunRequest, caller: Caller, asked: Asked | None, prints: Fingerprints) -> NextRun:
         """`prints` are a keyed request's fingerprints. Raises Busy while the conversation has a job under way."""
         where, is_new = (asked.job.conversation, False) if asked else await self._open(request, caller)
         job_id, key, stale_record = ids.job_id_of(secrets.token_hex(16)), None, None
@@ -87,7 +87,7 @@ class Planner:
             raise BudgetExceeded(cause, usage=job.total_usage)
         run = replace(run, choice=choice, budget=budget, typed=prompt.schema is not None, detached=request.detach)
         run = replace(run, evidence=evidence, wrap_up=request.wrap_up or bool(asker and asker.run.wrap_up))
-        return Turn(replace(job, run=run), previous, prompt, listed, stale_record)
+        return NextRun(replace(job, run=run), previous, prompt, listed, stale_record)
 
     async def _prompt(self, request: RunRequest, asker: Job | None, *, with_evidence: bool) -> Prompt:
         text, schema = request.prompt, (await self.texts.prompt(asker)).schema if asker and asker.run.typed else None
@@ -105,7 +105,7 @@ class Planner:
             return max(asker.run.budget - asker.total_usage.total_tokens, 0)
         return request.token_budget or self.settings.token_budget
 
-    async def retry(self, job: Job, request: RunRequest) -> Turn:
+    async def retry(self, job: Job, request: RunRequest) -> NextRun:
         """The job goes on from its thread. A run that had ended whole when the job failed is only read again."""
         listed = await self.importer.sync(job.conversation)
         run, last = job.run, furthest(listed, job.id)
@@ -117,7 +117,7 @@ class Planner:
         budget = run.budget and max(run.budget, request.token_budget or 0)
         run = replace(run, budget=budget, retries=run.retries + 1, detached=request.detach)
         run = replace(run, wrap_up=request.wrap_up or run.wrap_up)
-        return Turn(replace(job, run=run), job, None, listed)
+        return NextRun(replace(job, run=run), job, None, listed)
 
     async def _open(self, request: RunRequest, caller: Caller) -> tuple[Conversation | None, bool]:
         """The request's conversation, and whether it is new. None if that is to be its key's thread."""

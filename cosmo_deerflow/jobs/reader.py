@@ -38,6 +38,14 @@ class Verdict:
     claims: tuple[Claim, ...] | None = None  # of a job with `evidence`
     evidence: tuple[Evidence, ...] | None = None  # the same, once they are checked
 
+    def refused(self, job: Job, schema: str, cause: str, problem: str) -> "Verdict":
+        """For an answer that cannot be used. While the job has repairs left, its model is told the `problem`."""
+        verdict = replace(self, error=BadOutput(cause))
+        if job.run.repairs >= MAX_REPAIRS:
+            return verdict.as_it_is(job)
+        instruction = schemas.instruction(json.loads(schema), with_evidence=bool(job.run.evidence))
+        return replace(verdict, remedy="repair", advice=f"{schemas.correction(problem)} {instruction}")
+
     def as_it_is(self, job: Job, limit: BridgeError | None = None) -> "Verdict":
         """When no further run is to follow. Data whose evidence is only to be reported is an answer all the same."""
         if self.evidence is not None and job.run.evidence == "report":
@@ -78,7 +86,7 @@ class TurnReader:
 
     async def read(self, job: Job, stream: Stream | None = None, *, is_over: bool = False) -> Outcome:
         """Reads `stream`, or joins the job's run. Raises as `Follower.follow` does."""
-        follower = await self._turn_to(job)
+        follower = await self._follower_of(job)
         return await (follower.collect() if is_over else follower.follow(stream))
 
     async def judge(self, job: Job, schema: str | None, stream: Stream | None, *, is_over: bool) -> Verdict:
@@ -104,15 +112,14 @@ class TurnReader:
             found = await schemas.read_data(wanted, outcome.answer)
         if isinstance(found, Data):
             return Verdict(outcome, found, claims=claims)
-        misfit = BadOutput(f"The answer does not fit output_schema: {found.problem}")
-        remedy: Literal["repair"] | None = "repair" if job.run.repairs < MAX_REPAIRS else None
-        instruction = schemas.instruction(wanted, with_evidence=bool(job.run.evidence))
-        return Verdict(outcome, None, misfit, remedy, f"{schemas.correction(found.problem)} {instruction}")
+        return Verdict(outcome).refused(
+            job, schema, f"The answer does not fit output_schema: {found.problem}", found.problem
+        )
 
     async def salvage(self, job: Job) -> Outcome | None:
         """What a run that was stopped or failed had written."""
         if job.run_id:
-            return await (await self._turn_to(job)).salvage()
+            return await (await self._follower_of(job)).salvage()
         return self.follower.so_far() if self.follower else None
 
     async def show(self, job: Job, events: Sequence[Event]) -> None:
@@ -130,7 +137,7 @@ class TurnReader:
         """The follower refers back to this, so without it the answer would stay in memory until a collection."""
         self.follower, self.watch = None, ignore
 
-    async def _turn_to(self, job: Job) -> Follower:
+    async def _follower_of(self, job: Job) -> Follower:
         earlier, self.job, run_id = self.job, job, str(job.run_id)
         if self.follower and earlier and earlier.run_id == run_id:
             return self.follower

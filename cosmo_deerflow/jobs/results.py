@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from cosmo_deerflow import schemas
-from cosmo_deerflow.errors import BadOutput, one_line
+from cosmo_deerflow.errors import one_line
 from cosmo_deerflow.evidence import checking, passages
 from cosmo_deerflow.gateway.client import FileForbidden
 from cosmo_deerflow.gateway.request import beside_a_cut_call
-from cosmo_deerflow.gateway.stream.seen import SeenUrls, Step
+from cosmo_deerflow.gateway.stream.seen import Step, seen_urls
 from cosmo_deerflow.gateway.wire import Message, Values
-from cosmo_deerflow.jobs.reader import MAX_REPAIRS, Verdict
+from cosmo_deerflow.jobs.reader import Verdict
 from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.jobs import Job
 from cosmo_deerflow.model.stored import Returned, ToolUse
@@ -63,17 +62,13 @@ class ToolResults:
         returned = await self._results.of_jobs([one for one in jobs if abs(one.position) <= abs(job.position)])
         evidence = await asyncio.to_thread(checking.checked, data, verdict.claims, returned)
         if any(entry.status == "not_found" for entry in evidence):  # jobs without `evidence` keep nothing
-            steps = SeenUrls.steps_of(await self._messages(job))
+            seen_urls(await self._messages(job), steps := list[Step]())
             if more := set(await self._returned(job, steps, {one.path for one in returned})).difference(returned):
                 evidence = await asyncio.to_thread(checking.checked, data, verdict.claims, [*returned, *more])
         verdict = replace(verdict, evidence=evidence)
         if not (problem := checking.problem(evidence, data)):
             return verdict
-        verdict = replace(verdict, error=BadOutput(f"The evidence does not hold: {one_line(problem, 500)}"))
-        if job.run.repairs >= MAX_REPAIRS:
-            return verdict.as_it_is(job)
-        advice = f"{schemas.correction(problem)} {schemas.instruction(json.loads(schema), with_evidence=True)}"
-        return replace(verdict, remedy="repair", advice=advice)
+        return verdict.refused(job, schema, f"The evidence does not hold: {one_line(problem, 500)}", problem)
 
     async def note_lost(self, job: Job, removed: Collection[str]) -> None:
         """Marks the bus calls that the model may make again: those of a step that was cut, and all whose results its

@@ -20,6 +20,7 @@ from cosmo_deerflow.jobs.follower import Follower, replayed, started
 from cosmo_deerflow.jobs.importer import Importer
 from cosmo_deerflow.jobs.leases import Lease, Leases
 from cosmo_deerflow.jobs.lookup import Lookup
+from cosmo_deerflow.jobs.planner import KeyTaken, Planner
 from cosmo_deerflow.jobs.quotas import Quotas
 from cosmo_deerflow.jobs.reader import TurnReader
 from cosmo_deerflow.jobs.recorder import Recorder
@@ -30,7 +31,6 @@ from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.scheduler import Scheduler, every
 from cosmo_deerflow.jobs.session import SessionLock
 from cosmo_deerflow.jobs.submission import MAX_TRIES, Submission
-from cosmo_deerflow.jobs.turns import KeyTaken, Planner
 from cosmo_deerflow.jobs.views import Views
 from cosmo_deerflow.model import ids, questions, steering
 from cosmo_deerflow.model.events import Queued
@@ -414,8 +414,8 @@ class JobService:
     async def _new(self, context: RequestContext) -> Notice:
         if not (self._session and isinstance(session := self._threads, Session)):
             raise BadInput("/new is for a named session: here every prompt starts a new conversation anyway")
-        turn = self._session.limiter.hold(lambda _: context.emit([Queued()]), owner=context.caller.label)
-        async with self.runtime.in_flight.limited(self._settings.run_timeout_s), turn:
+        lock = self._session.limiter.hold(lambda _: context.emit([Queued()]), owner=context.caller.label)
+        async with self.runtime.in_flight.limited(self._settings.run_timeout_s), lock:
             await self._accounts.identify()
             await session.retire(retired := await session.current())
             job = await self.store.latest((await self.importer.thread(retired)).thread_id)

@@ -1,4 +1,4 @@
-"""A named session's turn: one prompt at a time. A question keeps the turn for its answer, `query_timeout_s` at most."""
+"""A named session takes one prompt at a time. A question keeps its lock for the answer, `query_timeout_s` at most."""
 
 import asyncio
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from cosmo_deerflow.settings.common import HostSettings
 
 @dataclass(frozen=True, slots=True)
 class _Hold:
-    """A turn that is kept for the answer to a question."""
+    """The lock, while it is kept for the answer to a question."""
 
     job_id: str
     trace_id: str
@@ -33,7 +33,7 @@ class SessionLock:
             await self.limiter.acquire(on_wait, owner=owner, size=size)
 
     def keep(self, job_id: str, trace_id: str) -> None:
-        """Called in a turn, keeps it for the answer to this job's question."""
+        """Its holder calls this, to keep the lock for the answer to this job's question."""
         self.limiter.overdraw()
         self._hold = _Hold(job_id, trace_id, asyncio.get_running_loop().call_later(self._hold_s, self.drop, job_id))
 

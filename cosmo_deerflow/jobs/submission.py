@@ -1,4 +1,4 @@
-"""Takes one prompt or answer in: its turn, its slot, its row and its files. Then its job is driven, or queued."""
+"""Takes one prompt or answer in: its session, its slot, its row and its files. Then its job is driven, or queued."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -13,10 +13,10 @@ from cosmo_deerflow.gateway.launch import busy
 from cosmo_deerflow.gateway.names import needs_conversion
 from cosmo_deerflow.jobs.follower import Follower, started
 from cosmo_deerflow.jobs.lookup import Asked, Fingerprints
+from cosmo_deerflow.jobs.planner import KeyTaken, NextRun, Planner
 from cosmo_deerflow.jobs.quotas import Quotas
 from cosmo_deerflow.jobs.runner import Runner
 from cosmo_deerflow.jobs.session import SessionLock
-from cosmo_deerflow.jobs.turns import KeyTaken, Planner, Turn
 from cosmo_deerflow.model.events import Queued, Status, ignore
 from cosmo_deerflow.model.jobs import Begin, Enqueue, Job, LeaseLost, Refused, Reopen
 from cosmo_deerflow.model.requests import RequestContext, RunRequest
@@ -54,9 +54,9 @@ class Submission:
         self.accepted_as: JobIds | None = None  # once the job has a run, or is in the queue
         self._lease = self.runner.lease
         self._is_stored, self._is_settled = asyncio.Event(), asyncio.Event()
-        self._has_waited = self._has_turn = False
+        self._has_waited = self._holds_session = False
         self._prints = Fingerprints()
-        self._turn: Turn | None = None
+        self._next: NextRun | None = None
         self._task: asyncio.Task[None] | None = None
         self._error: Exception | None = None
 
@@ -91,11 +91,11 @@ class Submission:
             async with self.in_flight.limited(None, Shutdown.NEVER), self._lease as lease:
                 try:
                     async with self.in_flight.limited(None), lease.until(self.deadline):
-                        turn = await self._prepare()
+                        planned = await self._prepare()
                 except ShuttingDown:
                     raise draining() from None
                 if lease.job.owner == lease.owner:
-                    await self.runner.drive(turn.prompt, turn.listed, self._on_accepted)
+                    await self.runner.drive(planned.prompt, planned.listed, self._on_accepted)
                     if self.session and lease.job.state == "input_required" and self.runner.is_attended:
                         self.session.keep(lease.job.id, self.context.trace_id)
         except Exception as error:
@@ -103,37 +103,39 @@ class Submission:
             if self._is_settled.is_set() and not isinstance(error, BridgeError | Refused):  # nobody else would log it
                 raise
         finally:
-            if self.session and self._has_turn:
+            if self.session and self._holds_session:
                 self.session.limiter.release()
             if not self.runner.is_attended:
                 self.runner.reader.close()
             self._is_stored.set()
             self._is_settled.set()
 
-    async def _prepare(self) -> Turn:
+    async def _prepare(self) -> NextRun:
         request, caller, lease = self.request, self.context.caller, self._lease
         await self.quotas.check_tokens(caller)
         if self.session:  # it comes first: prompts that wait for it must not use up the slots that an answer needs
             answering = self.asked.job.id if self.asked else None
             await self.session.acquire(answering, self._say_queued, caller.label, request.size)
-            self._has_turn = True
+            self._holds_session = True
         on_wait = None if request.detach and self.has_queue else self._wait
         if not await self.quotas.admit(caller, lease, self._begin, on_wait, request.size):
             await self._store("queued")
-        assert self._turn
-        turn, job = self._turn, lease.job
-        if turn.key_record and job.key and (own := job.key.thread):
-            await self.accounts.client(own.user).annotate(own.thread_id, {records.KEY: records.dump(turn.key_record)})
-        if turn.prompt and (request.attachments or request.objects):
+        assert self._next
+        planned, job = self._next, lease.job
+        if planned.key_record and job.key and (own := job.key.thread):
+            await self.accounts.client(own.user).annotate(
+                own.thread_id, {records.KEY: records.dump(planned.key_record)}
+            )
+        if planned.prompt and (request.attachments or request.objects):
             gateway, thread_id = self.accounts.client(job.conversation.user), job.conversation.thread_id
             stored = await files.upload(gateway, thread_id, request, self.bucket, lease.confirm)
-            turn = replace(turn, prompt=replace(turn.prompt, uploads=tuple(stored)))
+            planned = replace(planned, prompt=replace(planned.prompt, uploads=tuple(stored)))
             if raw := [file.filename for file in stored if needs_conversion(file.filename) and not file.converted]:
                 await self.context.emit([Status(f"DeerFlow did not convert {', '.join(raw)} to text: {_UNREADABLE}")])
         if job.state == "queued":
-            await lease.update(Enqueue(), Texts(turn.prompt))
+            await lease.update(Enqueue(), Texts(planned.prompt))
             await self._on_accepted()
-        return turn
+        return planned
 
     async def _wait(self, _: object) -> None:
         """A keyed prompt is stored while it waits, so that its key can stop it."""
@@ -146,8 +148,8 @@ class Submission:
         if self._has_waited:
             await self.context.confirm_caller()
             await self.quotas.check_tokens(caller)
-        if self._turn and self._lease.held:
-            self._turn = replace(self._turn, listed=None)  # the thread may have moved on while it waited
+        if self._next and self._lease.held:
+            self._next = replace(self._next, listed=None)  # the thread may have moved on while it waited
             await self._lease.take(self._lease.job, Begin(self.deadline), max_runs=self.quotas.max_runs(caller))
         else:
             await self._store("running")
@@ -173,18 +175,18 @@ class Submission:
                 await self.context.confirm_caller()
         self._is_stored.set()
 
-    async def _write(self, turn: Turn, state: Literal["queued", "running"]) -> None:
-        self._turn, lease, request = turn, self._lease, self.request
-        run, most = structs.replace(turn.job.run, deadline=self.deadline), self.quotas.max_runs(turn.job.caller)
+    async def _write(self, planned: NextRun, state: Literal["queued", "running"]) -> None:
+        self._next, lease, request = planned, self._lease, self.request
+        run, most = structs.replace(planned.job.run, deadline=self.deadline), self.quotas.max_runs(planned.job.caller)
         if run.step != "answer" or run.chain == Chain():  # an answer may come on a trace of its own
             run = structs.replace(run, chain=self.context.chain)
-        if turn.previous and turn.previous.id == turn.job.id:
-            return await lease.take(turn.previous, Reopen(turn.previous.run, run, state), max_runs=most)
+        if planned.previous and planned.previous.id == planned.job.id:
+            return await lease.take(planned.previous, Reopen(planned.previous.run, run, state), max_runs=most)
         # On a new thread nothing comes between the row and the start request, so one write does for both.
-        is_ready = not (turn.previous or turn.listed != [] or turn.key_record or request.attachments or request.objects)
-        sent = lease.now() if is_ready and state == "running" else None
-        job = structs.replace(turn.job, state=state, run=run, owner=lease.owner, tentative=True, sent=sent)
-        await lease.add(job, turn.previous, Texts(turn.prompt if sent else None), most)
+        has_more = planned.previous or planned.key_record or request.attachments or request.objects
+        sent = lease.now() if state == "running" and planned.listed == [] and not has_more else None
+        job = structs.replace(planned.job, state=state, run=run, owner=lease.owner, tentative=True, sent=sent)
+        await lease.add(job, planned.previous, Texts(planned.prompt if sent else None), most)
 
     async def _on_accepted(self) -> None:
         job, reader = self._lease.job, self.runner.reader

@@ -77,9 +77,9 @@ class Views:
         title, presented = await self.texts.title(job), []
         parts = [f"# {one_line(title or 'Conversation', 200)}"]
         for one in await self.store.of_conversation(job.conversation, request.limit):
-            turns = await self.texts.turns(one)
-            parts += _sections(one, turns)
-            for run_id, _, output in turns if one.id == job.id or not self.is_shared else []:
+            runs = await self.texts.runs(one)
+            parts += _sections(one, runs)
+            for run_id, _, output in runs if one.id == job.id or not self.is_shared else []:
                 handle = str(Handle(one.conversation.locator, run_id)) if run_id else one.ids.handle
                 presented += [FileInfo(f.name, f.size, handle) for f in (output or Output()).files if not f.problem]
         text, offset = "\n\n".join(parts) + "\n", request.offset
@@ -88,7 +88,7 @@ class Views:
         return Transcript(text[offset : offset + most_chars], offset, len(text), () if offset else tuple(presented))
 
 
-def _sections(job: Job, turns: list[tuple[str | None, Prompt | None, Output | None]]) -> list[str]:
+def _sections(job: Job, runs: list[tuple[str | None, Prompt | None, Output | None]]) -> list[str]:
     parts, told = list[str](), 0
 
     def add_steers(until: int) -> None:
@@ -96,7 +96,7 @@ def _sections(job: Job, turns: list[tuple[str | None, Prompt | None, Output | No
         parts.extend(f"## You, while it worked\n\n{one.text}" for one in job.steers[told:until] if one.text)
         told = max(told, until)
 
-    for _, prompt, output in turns:
+    for _, prompt, output in runs:
         if prompt and prompt.text and not prompt.is_ours:
             attached = ", ".join(one_line(upload.filename) for upload in prompt.uploads)
             said = schemas.without_instruction(prompt.text)

@@ -2,10 +2,11 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from cosmo_deerflow.errors import Forbidden
+from cosmo_deerflow.model.urls import normal_url
 
 SERVER_NAME = "bus"  # of our MCP server in DeerFlow, which puts it in front of each tool's name
 BUS_PREFIX = f"{SERVER_NAME}_"
@@ -14,7 +15,7 @@ PROSE_TOOLS = frozenset({"task", "write_todos", "ask_clarification", "present_fi
 # These can give back whatever a model wrote earlier.
 SANDBOX_TOOLS = frozenset({"read_file", "grep", "glob", "ls", "bash"})
 FETCHES = re.compile("fetch|navigate|crawl|scrape|extract|capture")
-URL_FIELDS = ("url", "urls", "link", "href")
+_URL_FIELDS = ("url", "urls", "link", "href")
 UNANSWERED = frozenset({"UNREACHABLE", "TIMED_OUT", "OVERLOADED", "SHUTTING_DOWN", "PART_LOST"})
 NO_THREAD = "The call does not say which thread it comes from"
 
@@ -28,6 +29,13 @@ class Chain:
 
     trace_id: str | None = None
     root_id: str | None = None
+
+
+def addresses_of(fields: Mapping[str, object]) -> list[str]:
+    """The normalised URLs that are the whole of a field meant for one, in a call's arguments or a result's entry."""
+    given = (fields.get(name) for name in _URL_FIELDS)
+    texts = (text for each in given for text in (each if isinstance(each, list) else [each]) if isinstance(text, str))
+    return list(dict.fromkeys(normal_url(text) for text in texts if text.lower().startswith(("http://", "https://"))))
 
 
 def failure_text(tool: str, code: str, cause: object) -> str:

@@ -84,7 +84,7 @@ def _as_meant(checker: Checker, schemas: Sequence[object], value: Any) -> Any:
         return [_as_meant(checker, [_item_schema(node, at) for node in nodes], item) for at, item in enumerate(value)]
     if not (isinstance(value, dict) and nodes):
         return value
-    required = {name for node in nodes if isinstance(node.get("required"), list) for name in node["required"]}
+    required = _required(nodes)
     members = {name: [_member_schema(node, name) for node in nodes] for name in value}
     return {
         name: _as_meant(checker, members[name], member)
@@ -96,6 +96,10 @@ def _as_meant(checker: Checker, schemas: Sequence[object], value: Any) -> Any:
 def _types(nodes: Sequence[Node]) -> set[str]:
     named = (node.get("type", []) for node in nodes)
     return {kind for kinds in named for kind in ([kinds] if isinstance(kinds, str) else kinds)}
+
+
+def _required(nodes: Sequence[Node]) -> set[str]:
+    return {name for node in nodes if isinstance(node.get("required"), list) for name in node["required"]}
 
 
 def _is_the_schema(checker: Checker, text: str) -> bool:
@@ -133,7 +137,7 @@ def _as_declared(
         return value
     nodes = checker.applying(schemas)
     if isinstance(value, Decimal):
-        return str(value) if any("string" in node.get("type", ()) for node in nodes) else value
+        return str(value) if "string" in _types(nodes) else value
     if isinstance(value, list):
         return [
             _as_declared(checker, [_item_schema(node, at) for node in nodes], item, (*path, at), problems)
@@ -141,7 +145,7 @@ def _as_declared(
         ]
     known = dict.fromkeys(name for node in nodes for name in node.get("properties", ()))
     is_open = any(node.get(keyword, False) is not False for node in nodes for keyword in _OPEN)
-    required = {name for node in nodes if isinstance(node.get("required"), list) for name in node["required"]}
+    required = _required(nodes)
     unknown = [name for name in value if name not in known and name not in required]
     if unknown and not is_open and len(problems) < 5 and (absent := [name for name in known if name not in value]):
         lacks = one_line(", ".join(absent), 200)

@@ -69,7 +69,7 @@ class Database(ABC):
         return await self._run(work, effort, writes=False)
 
     async def scan(self, work: Work[T]) -> T:
-        """A read of many rows. These take turns, so that they hold up nothing else."""
+        """A read of many rows. One runs at a time, so that they hold up nothing else."""
         await self.open()
         async with self._locks["scan"]:
             return await self._scanner()._run(work, "long", writes=False)

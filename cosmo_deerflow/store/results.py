@@ -40,7 +40,7 @@ class ResultStore:
     async def add(self, job: Job, returned: Sequence[Returned]) -> None:
         def add() -> Work[None]:
             for one, body in zip(returned, map(encode, returned), strict=True):
-                name = ids.digest(one.kind, one.path) if one.path else ids.digest(one.tool, one.args, one.text)
+                name = _file_id(one.kind, one.path) if one.path else ids.digest(one.tool, one.args, one.text)
                 yield _ADD, job.id, name, None, None, one.tool, len(one.text), len(body), body, MAX_JOB_BYTES
 
         await self.database.write(add())
@@ -79,7 +79,11 @@ class ResultStore:
             "SELECT id FROM cosmo_results WHERE job IN {ids} AND tool = ''", json.dumps([job.id for job in jobs])
         )
         names = {name for (name,) in await self.database.read(kept)}
-        return {path for path in paths if ids.digest("upload", path) in names}
+        return {path for path in paths if _file_id("upload", path) in names}
+
+
+def _file_id(kind: str, path: str) -> str:
+    return ids.digest(kind, path)
 
 
 def _call_id(tool: str, args: str) -> str:

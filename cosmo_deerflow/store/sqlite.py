@@ -57,7 +57,7 @@ class Sqlite(Database):
         self._thread: threading.Thread | None = None
         self._on_thread = 0  # calls. With none, the connection is the event loop's
         self._quick_commits = 0  # since the last checkpoint
-        self._gathered: list[_Call] = []  # the quick writes of this turn of the event loop
+        self._gathered: list[_Call] = []  # the quick writes of the event loop's present iteration
         self._second: Sqlite | None = None  # for scans
 
     def _scanner(self) -> Database:

@@ -34,7 +34,7 @@ class TextStore(Rows):
         rows = await self.database.read(query(f"{turns} ORDER BY number DESC LIMIT $3", job.id, job.run.number, limit))
         return [(run_id, decode(Output, body)) for run_id, body in rows]
 
-    async def turns(self, job: Job) -> list[tuple[str | None, Prompt | None, Output | None]]:
+    async def runs(self, job: Job) -> list[tuple[str | None, Prompt | None, Output | None]]:
         """The id, the prompt and the output of each run, as far as it has them, the oldest first."""
         runs = query("SELECT id, prompt, output FROM cosmo_runs WHERE job = $1 ORDER BY number", job.id)
         return [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic import JsonValue
 
 from cosmo_deerflow.gateway.client import Gateway
+from cosmo_deerflow.model import json_walk
 from cosmo_deerflow.model.results import Notice
 
 
@@ -16,7 +17,5 @@ async def show_memory(gateway: Gateway) -> Notice:
 
 def _remembered(value: JsonValue) -> Iterator[str]:
     """DeerFlow keeps sections with a `summary`, and facts with a `content`."""
-    if isinstance(value, dict):
-        yield from (text for name in ("summary", "content") if isinstance(text := value.get(name), str) and text)
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else []:
-        yield from _remembered(part)
+    texts = (part.get(name) for part in json_walk.objects(value) for name in ("summary", "content"))
+    return (text for text in texts if isinstance(text, str) and text)

@@ -1,13 +1,11 @@
 """An answer's citations, and whether a tool of its conversation saw each."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-
-from pydantic import JsonValue
 
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.stream.seen import seen_urls
-from cosmo_deerflow.model import ids, json_text
+from cosmo_deerflow.model import ids, json_text, json_walk
 from cosmo_deerflow.model.results import Data, Source
 from cosmo_deerflow.model.sources import citations
 from cosmo_deerflow.model.urls import normal_url
@@ -27,7 +25,10 @@ def mark(url: str) -> str:
 
 def cited_in(answer: str, data: Data | None, documents: Iterable[bytes]) -> list[Citation]:
     """`documents` are the presented files that are Markdown."""
-    texts = [*_strings(data.value), json_text.outside(answer, json_text.candidates(answer))] if data else [answer]
+    texts = [answer]
+    if data:
+        strings = map(str.strip, json_walk.strings(data.value, with_names=True))
+        texts = [*strings, json_text.outside(answer, json_text.candidates(answer))]
     texts += (document.decode(errors="replace") for document in documents)
     found = dict.fromkeys(citation for text in texts for citation in citations(text))
     return [Citation(title, _by_mark(readings)) for title, readings in found]
@@ -38,13 +39,6 @@ def _by_mark(urls: Iterable[str]) -> dict[str, str]:
     for url in urls:
         marked.setdefault(mark(normal_url(url)), url)
     return marked
-
-
-def _strings(value: JsonValue) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value.strip()
-    for part in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []:
-        yield from _strings(part)
 
 
 async def checked(gateway: Gateway, thread_id: str, cited: list[Citation], seen: set[str]) -> tuple[Source, ...]:

@@ -15,7 +15,16 @@ import msgspec
 from cosmo_deerflow.gateway.stream.estimate import Context
 from cosmo_deerflow.gateway.stream.messages import RunMessages
 from cosmo_deerflow.gateway.stream.sse import Frame
-from cosmo_deerflow.gateway.wire import ErrorEvent, Json, Message, TaskEvent, Token, TokenSource, Values, split_content
+from cosmo_deerflow.gateway.wire import (
+    AnyJson,
+    ErrorEvent,
+    Message,
+    TaskEvent,
+    Token,
+    TokenSource,
+    Values,
+    split_content,
+)
 from cosmo_deerflow.model.events import Event, Plan, Reasoning, Subagent, UsageUpdate
 from cosmo_deerflow.usage import Usage
 
@@ -25,7 +34,7 @@ log = logging.getLogger(__name__)
 class _Custom(msgspec.Struct):
     """A `custom` event, read for its type alone."""
 
-    type: Json = None
+    type: AnyJson = None
 
 
 _read_token = msgspec.json.Decoder(tuple[Token, TokenSource]).decode

@@ -1,40 +1,26 @@
 """The URLs that tools really returned or fetched, as against those that a model only wrote. No I/O."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 
 from cosmo_deerflow.gateway.wire import Call, Message
-from cosmo_deerflow.model.tool_calls import FETCHES, PROSE_TOOLS, SANDBOX_TOOLS, URL_FIELDS
-from cosmo_deerflow.model.urls import normal_url, urls_in
+from cosmo_deerflow.model import json_walk
+from cosmo_deerflow.model.tool_calls import FETCHES, PROSE_TOOLS, SANDBOX_TOOLS, addresses_of
+from cosmo_deerflow.model.urls import urls_in
 
 # Subagents and earlier turns write there too, unseen. DeerFlow keeps long tool results under `.tool-results`.
 _MODELS_FOLDER = re.compile(r"/mnt/user-data/(?:workspace|outputs)(?!/\.tool-results/)")
 
 
-def _strings(value: object) -> Iterator[tuple[str, str]]:
-    """Each string in a JSON value, with the key that it stands under."""
-    pending = [("", value)]
-    while pending:
-        key, value = pending.pop()
-        if isinstance(value, str):
-            yield key, value
-        elif isinstance(value, dict):
-            pending += value.items()
-        elif isinstance(value, list):
-            pending += ((key, item) for item in value)
-
-
 def _urls(value: object) -> set[str]:
-    return {url for _, text in _strings(value) for url in urls_in(text)}
+    return {url for text in json_walk.strings(value) for url in urls_in(text)}
 
 
 def _addresses(value: object) -> set[str]:
-    """The URLs that are the whole of a field meant for one."""
-    fields = (text for key, text in _strings(value) if key in URL_FIELDS)
-    return {normal_url(text) for text in fields if text.lower().startswith(("http://", "https://"))}
+    return {url for fields in json_walk.objects(value) for url in addresses_of(fields)}
 
 
 Step = tuple[Call, str | None]
@@ -61,13 +47,6 @@ class SeenUrls:
                 self.urls |= self._returned(call, message.text)
                 self._note(call, message.text if call.id else None)  # without its call, an echo would not show
 
-    @classmethod
-    def steps_of(cls, messages: Iterable[Message]) -> list[Step]:
-        seen = cls(steps := list[Step]())
-        for message in messages:
-            seen.add(message)
-        return steps
-
     def _note(self, call: Call, text: str | None) -> None:
         if self.steps is not None:
             self.steps.append((call, text))
@@ -86,9 +65,9 @@ class SeenUrls:
         return found | _addresses(result) if "search" in call.name else found
 
 
-def seen_urls(messages: Iterable[Message]) -> set[str]:
-    """The normalised URLs that a tool returned, or fetched without an error."""
-    seen = SeenUrls()
+def seen_urls(messages: Iterable[Message], steps: list[Step] | None = None) -> set[str]:
+    """The normalised URLs that a tool returned, or fetched without an error. `steps` gets the calls and results."""
+    seen = SeenUrls(steps)
     for message in messages:
         seen.add(message)
     return seen.urls
