@@ -18,7 +18,8 @@ def samples(language):
     return [
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
-        if (page.name, language) != ("team.md", "python")  # tests/team runs those, on the NATS that they need
+        # tests/team runs the team's Python on the NATS that it needs, and test_tutorial.py runs the other two pages.
+        if language != "python" or page.name not in ("team.md", "tutorial.md", "calling.md")
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
     ]
 
