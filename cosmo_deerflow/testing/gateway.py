@@ -113,7 +113,11 @@ class StandInGateway(Options):
         await self._on_own_loop(self._stop(crash=False))
 
     async def restart(self) -> None:
-        """Listen again on the same port, with what was stored. A stand-in that still serves crashes first."""
+        """Listen again on the same port, with what was stored. A stand-in that still serves crashes first.
+
+        Runs that a crash cut become errors, and no earlier run can be joined. A run with `input: null` goes on from
+        the stored messages.
+        """
 
         async def restart() -> None:
             await self._stop(crash=True)

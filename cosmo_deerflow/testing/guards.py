@@ -1,4 +1,9 @@
-"""The checks that DeerFlow makes on each reply, which may rewrite it or send the model back to work."""
+"""The checks that DeerFlow makes on each reply, which may rewrite it or send the model back to work.
+
+The same call five times, or one tool 50 times, gives `[FORCED STOP]`. A call with the finish reason `content_filter`
+is removed. An answer with a to-do open is sent back, twice at most. On 2.1 the finish reason `length` gives the
+`stop_reason` `model_length_capped`, and a second empty reply after a tool is a failure of the model.
+"""
 
 import json
 from collections import deque

@@ -45,17 +45,19 @@ class Options:
     accounts: Mapping[str, str] = field(default_factory=dict)
     """The passwords of ordinary users, by email."""
     internal_token: str | None = None
-    """The value of `DEER_FLOW_INTERNAL_AUTH_TOKEN`."""
+    """The value of `DEER_FLOW_INTERNAL_AUTH_TOKEN`, whose holder acts for any owner. On 2.0, as in DeerFlow, such an
+    owner cannot patch, search, upload or download."""
     refuses_basic: bool = False
     """A login that comes with an `Authorization` header gets 401, as from DeerFlow 2.1.0 on."""
     needs_approval: Collection[str] = ()
-    """Tools whose calls leave a run `waiting_for_input`, as with DeerFlow 2.3's tool approval."""
+    """Tools whose calls leave a run `waiting_for_input`, as with DeerFlow 2.3's tool approval. A run with
+    `command.resume.responses` decides on them."""
 
     memory: bool = False
     memory_injection: bool = True
     memory_mode: Literal["middleware", "tool"] = "middleware"
     memory_debounce_s: float = 0.1
-    """How long after a turn its facts are stored."""
+    """How long after a turn its facts are stored, even if the memory was deleted meanwhile."""
 
     max_files: int = 10
     max_file_bytes: int = 50 << 20
@@ -73,7 +75,7 @@ class Options:
     retain_s: float = 60
     """How long a run's events can be joined after it ends."""
     progress_s: float = 5
-    """The least time between two updates of a running run's token totals."""
+    """The least time between two updates of a running run's token totals. 2.0 updates them only as a subagent ends."""
 
     def __post_init__(self) -> None:
         if self.version not in ("2.0", "2.1"):
