@@ -16,6 +16,7 @@ from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.jobs.service import JobService
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Text
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import (
     FileRequest,
     QuestionLink,
@@ -39,7 +40,7 @@ from cosmo_deerflow.synapse.context import (
 )
 from cosmo_deerflow.synapse.fitting import fitted, piece_of_rest
 from cosmo_deerflow.synapse.inputs import read_request
-from cosmo_deerflow.synapse.outputs import Json, read_result, write_error
+from cosmo_deerflow.synapse.outputs import read_result, write_error
 from cosmo_deerflow.synapse.policy import ToolGuard, ToolWatch
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_request, repaired
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, is_in_process, stated_limit

@@ -2,7 +2,7 @@
 
 import json
 
-from cosmo_deerflow.model.questions import Json
+from cosmo_deerflow.model.json_object import Json
 
 MAX_DETAIL_CHARS = 4000
 

@@ -10,8 +10,8 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from cosmo_deerflow.errors import BadInput, quoted
+from cosmo_deerflow.model.json_object import Json
 
-Json = dict[str, JsonValue]
 FieldType = Literal["text", "textarea", "number", "select", "multi_select", "checkbox", "date"]
 
 

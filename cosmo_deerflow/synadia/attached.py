@@ -27,6 +27,7 @@ from cosmo_deerflow.errors import (
 )
 from cosmo_deerflow.model import files
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, FileSoFar, Queued, Retry, Status, Text, ToolCall
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.keywords import SettingKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synadia.chunks import relayed_error, status_of
@@ -42,7 +43,7 @@ from cosmo_deerflow.synapse.context import (
     with_context,
 )
 from cosmo_deerflow.synapse.inputs import PROMPT_SPELLINGS
-from cosmo_deerflow.synapse.outputs import Json, write_error, write_file
+from cosmo_deerflow.synapse.outputs import write_error, write_file
 from cosmo_deerflow.synapse.policy import ToolGuard
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_prompt
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission

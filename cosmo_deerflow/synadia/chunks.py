@@ -20,8 +20,9 @@ from cosmo_deerflow import errors
 from cosmo_deerflow.errors import BridgeError, TooLarge, one_line
 from cosmo_deerflow.model import events, questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.steering import StopReason, early_note
-from cosmo_deerflow.synapse.outputs import Json, write_file
+from cosmo_deerflow.synapse.outputs import write_file
 from cosmo_deerflow.synapse.signals import Clarification, Permission
 from cosmo_deerflow.usage import Usage
 

@@ -12,8 +12,9 @@ from synadia_ai.agents import Envelope
 
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import ids
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import JobRef, Request
-from cosmo_deerflow.synapse.inputs import Json, read_request, write_request
+from cosmo_deerflow.synapse.inputs import read_request, write_request
 
 INPUT = "cosmo_input"
 """The envelope field that holds a whole input for DeerFlow. A question ends the reply to such a request."""

@@ -16,6 +16,7 @@ from cosmo_deerflow.concurrency import InFlight, Limiter, Shutdown, Ticket, drai
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, Overloaded, PartLost, ShuttingDown, TimedOut
 from cosmo_deerflow.model import files, questions
 from cosmo_deerflow.model.events import Queued, RunStarted
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.agent import AgentSettings, size_as_text, size_in_bytes
 from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, permission_text
 from cosmo_deerflow.synadia.commands import INPUT, Translator
@@ -23,7 +24,6 @@ from cosmo_deerflow.synadia.sdk import IncomingPrompt
 from cosmo_deerflow.synadia.stream import CallerGone, ReplyStream, ReplyStreams
 from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, Origin, SynadiaMeta
 from cosmo_deerflow.synapse.driver import NeuronClient, TaskDriver, TraceState
-from cosmo_deerflow.synapse.inputs import Json
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 
 log = logging.getLogger(__name__)

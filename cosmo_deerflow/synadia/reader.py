@@ -12,8 +12,9 @@ from cosmo_deerflow.errors import BadInput, BridgeError, PartLost, TooLarge, err
 from cosmo_deerflow.model import events, files
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
 from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.synadia.chunks import COUNTS, Failure, Span, relayed_error
-from cosmo_deerflow.synapse.outputs import Json, write_file
+from cosmo_deerflow.synapse.outputs import write_file
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 from cosmo_deerflow.usage import Usage
 

@@ -17,13 +17,14 @@ from pydantic import ValidationError
 
 from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, TooLarge, Unreachable
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.keywords import SettingKeywords
 from cosmo_deerflow.settings.loading import check_keywords
 from cosmo_deerflow.standby import Claim, Election, JobHost
 from cosmo_deerflow.synapse import policy, privates
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.context import CURRENT, Origin, SynadiaMeta, TaskContext
-from cosmo_deerflow.synapse.outputs import Json, write_error
+from cosmo_deerflow.synapse.outputs import write_error
 from cosmo_deerflow.synapse.registry import census, claim_in, registers, subject
 from cosmo_deerflow.synapse.signals import SignalWriter
 from cosmo_deerflow.synapse.sizes import limit_of

@@ -12,9 +12,9 @@ from pydantic_core import to_json
 
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Emit, ignore
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import MAX_PROMPT_CHARS, Caller, RequestContext
 from cosmo_deerflow.model.tool_calls import Chain
-from cosmo_deerflow.synapse.outputs import Json
 from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
 VIA = "cosmo_via"

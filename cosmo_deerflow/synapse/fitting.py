@@ -4,8 +4,9 @@ import json
 from dataclasses import replace
 
 from cosmo_deerflow.errors import BadInput, TooLarge
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.results import Answer, JobStatus, Result, TextPiece
-from cosmo_deerflow.synapse.outputs import Json, write_result
+from cosmo_deerflow.synapse.outputs import write_result
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
 WORST_BYTES_PER_ASCII = 4  # a quote, escaped twice by the dev Synapse

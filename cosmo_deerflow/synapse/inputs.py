@@ -19,6 +19,7 @@ from pydantic import (
 from cosmo_deerflow.errors import BadInput, first_problem, nearest, quoted
 from cosmo_deerflow.model import files, requests, times
 from cosmo_deerflow.model.files import Attachment, StoredObject
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import (
     ChatMessage,
     DeleteRequest,
@@ -41,7 +42,6 @@ from cosmo_deerflow.settings.runs import AnyCaseMode
 
 PROMPT_SPELLINGS = ("prompt", "text", "query", "content", "message")
 """Where cosmonapse's providers and Receptors put the text of a TASK's input."""
-Json = dict[str, JsonValue]
 JobAction = Literal["result", "stop", "file", "status", "steer", "finish", "transcript", "delete"]
 Action = Literal["run", "detach", JobAction, "list", "models", "new", "skills", "memory", "forget"]
 # A value of another type was not handed out by us, and so is not found.

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, JsonValue, TypeAdapter, 
 from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
 from cosmo_deerflow.model import files, json_text, questions
 from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import (
     DeleteRequest,
     FileRequest,
@@ -43,7 +44,6 @@ from cosmo_deerflow.model.results import (
 from cosmo_deerflow.model.steering import StopReason, early_note
 from cosmo_deerflow.usage import Usage
 
-Json = dict[str, JsonValue]
 _IDS, _STATUS = TypeAdapter(JobIds), TypeAdapter(JobStatus)
 
 

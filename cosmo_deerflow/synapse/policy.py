@@ -12,9 +12,9 @@ from cosmonapse.glia import Decision, Direction, Glia, Mode, PolicyRefusal, curr
 from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, NotFound, quoted
 from cosmo_deerflow.model.events import Event, RunStarted, ToolCall, ignore
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import JobRef, Request, RequestContext, ResultRequest, StopRequest
 from cosmo_deerflow.model.results import Answer, Detached, Result
-from cosmo_deerflow.synapse.outputs import Json
 from cosmo_deerflow.usage import Usage
 
 MAX_ESCALATIONS, MAX_ESCALATION_BYTES = 1024, 64 << 20

@@ -5,9 +5,9 @@ from dataclasses import replace
 from uuid import UUID
 
 from cosmo_deerflow.model import ids
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import RunRequest
 from cosmo_deerflow.model.results import Answer
-from cosmo_deerflow.synapse.outputs import Json
 
 IS_QUESTION = "is_question"
 """The field of `meta` that marks a question which a chat is shown as text."""

@@ -18,8 +18,9 @@ from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.details import brief, clipped
 from cosmo_deerflow.model.events import Event, FileSoFar, Plan, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.synapse import liveness
-from cosmo_deerflow.synapse.outputs import Json, read_file, write_file
+from cosmo_deerflow.synapse.outputs import read_file, write_file
 from cosmo_deerflow.synapse.sizes import SizeLimit
 from cosmo_deerflow.usage import Usage
 

@@ -9,7 +9,7 @@ from .eventlog import EventLog
 from .guards import Guards
 from .model import Model
 from .model_input import is_prompt
-from .records import HOME, SAFE_ID, USER_DATA, Json, RunError, has_nul
+from .records import HOME, SAFE_ID, USER_DATA, JsonDict, RunError, has_nul
 from .subagent import delegate
 from .tools import Tools
 
@@ -44,12 +44,12 @@ class Agent:
             "SubagentLimitMiddleware.after_model": guards.subagents,
             "TodoMiddleware.after_model": guards.todos,
         }
-        self._answer: Json = {}
+        self._answer: JsonDict = {}
         self._presented: set[str] = set()
         self._count_at_yield = 0
         self._rejected: set[str] | None = None
 
-    async def play(self, incoming: list[Json], rejected: set[str] | None = None) -> None:
+    async def play(self, incoming: list[JsonDict], rejected: set[str] | None = None) -> None:
         """With `rejected`, it goes on from calls that waited for approval."""
         self._rejected = rejected
         run = self._run
@@ -77,7 +77,7 @@ class Agent:
         paths = {f"{USER_DATA}/outputs/{name}" for name in made if not name.startswith(".")}
         return bool(paths) and not paths & self._presented
 
-    def _check_start(self, incoming: list[Json]) -> None:
+    def _check_start(self, incoming: list[JsonDict]) -> None:
         assistant = self._request.assistant_id
         name = self._request.option("agent_name") or (assistant if assistant != "lead_agent" else None)
         user_id = self._run.user_id
@@ -90,7 +90,7 @@ class Agent:
         if not SAFE_ID.fullmatch(self._thread.thread_id):
             raise RunError("ValueError", f"Invalid thread_id {self._thread.thread_id!r}")
 
-    async def _play(self, incoming: list[Json]) -> None:
+    async def _play(self, incoming: list[JsonDict]) -> None:
         run, out = self._run, self._out
         run.record("run.start", "trace", {"chain": "unknown"})
         self._thread.pending = []
@@ -125,15 +125,15 @@ class Agent:
         await self._hook("after_agent")
         self._thread.next_node = None
 
-    async def _use_tools(self, calls: list[Json], written: dict[str, bytes]) -> None:
+    async def _use_tools(self, calls: list[JsonDict], written: dict[str, bytes]) -> None:
         """The calls run at once, in one step of the graph, and each result is an update of its own."""
         self._enter("tools")
         await asyncio.sleep(TOOL_S)
 
-        async def use(call: Json) -> Json:
+        async def use(call: JsonDict) -> JsonDict:
             if call["id"] in (self._rejected or ()):
                 refusal = {"name": call["name"], "tool_call_id": call["id"], "status": "error"}
-                update: Json = {"messages": [messages.message("tool", "The user rejected this call.", **refusal)]}
+                update: JsonDict = {"messages": [messages.message("tool", "The user rejected this call.", **refusal)]}
             else:
                 update = await self._tools.use(call, written.get(call["id"]))
             self._out.message(update["messages"][0])
@@ -182,7 +182,7 @@ class Agent:
         self._thread.next_node = node
         self._out.enter(node)
 
-    async def _leave(self, update: Json | None) -> None:
+    async def _leave(self, update: JsonDict | None) -> None:
         self._out.update(update)
         if update is not None:
             self._thread.apply(update)

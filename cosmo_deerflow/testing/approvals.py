@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from .records import Json, Run, Thread, new_id
+from .records import JsonDict, Run, Thread, new_id
 from .wire import Refusal
 
 
-def pause(run: Run, calls: list[Json], tools: Collection[str]) -> bool:
+def pause(run: Run, calls: list[JsonDict], tools: Collection[str]) -> bool:
     """Whether any of `calls` needs approval. If so, `run` waits for it."""
     if not (waiting := [call for call in calls if call["name"] in tools]):
         return False
@@ -19,7 +19,7 @@ def pause(run: Run, calls: list[Json], tools: Collection[str]) -> bool:
     return True
 
 
-def decide(thread: Thread, body: Json) -> set[str] | None:
+def decide(thread: Thread, body: JsonDict) -> set[str] | None:
     """The ids of the calls that a new run's `body` rejects, or None if the thread has no pause."""
     if not (paused := next((run for run in thread.runs if run.status == "waiting_for_input"), None)):
         return None

@@ -9,7 +9,7 @@ import uuid
 from aiohttp import web
 
 from .options import Options
-from .records import DEFAULT_USER, Json, User
+from .records import DEFAULT_USER, JsonDict, User
 from .wire import USER, Refusal, reply
 
 LOGIN = "/api/v1/auth/login/local"
@@ -135,5 +135,5 @@ class Auth:
         sender = USER.get()
         if sender.role == "internal":
             raise web.HTTPInternalServerError(text="Internal Server Error")
-        user: Json = {"id": sender.user_id, "email": sender.email, "system_role": sender.role, "needs_setup": False}
+        user: JsonDict = {"id": sender.user_id, "email": sender.email, "system_role": sender.role, "needs_setup": False}
         return reply(user | {"oauth_provider": None} if self._version == "2.1" else user)

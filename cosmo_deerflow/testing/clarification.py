@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from .records import Json, Version
+from .records import JsonDict, Version
 from .tool_output import ToolOutput
 
 ICONS = {"ambiguous_requirement": "🤔", "approach_choice": "🔀", "risk_confirmation": "⚠️", "suggestion": "💡"}
@@ -14,7 +14,7 @@ MAX_FIELDS = 16
 _TAG = re.compile(r"</?[A-Za-z_][^<>]*>")
 
 
-def ask(args: Json, call_id: str, version: Version) -> ToolOutput:
+def ask(args: JsonDict, call_id: str, version: Version) -> ToolOutput:
     """2.0 knows nothing of forms, and gives the question only as text."""
     kind, context = str(args.get("clarification_type", "missing_info")), args.get("context")
     options = _options(args.get("options"), version)
@@ -29,7 +29,7 @@ def ask(args: Json, call_id: str, version: Version) -> ToolOutput:
     request_id = f"clarification:{call_id}"
     if version == "2.0":
         return ToolOutput(text, fields={"id": request_id})
-    request: Json = {
+    request: JsonDict = {
         "version": 1,
         "kind": "human_input_request",
         "source": "ask_clarification",
@@ -76,12 +76,12 @@ def _leaves(value: object) -> Iterator[object]:
         yield value
 
 
-def _fields(given: object) -> list[Json]:
+def _fields(given: object) -> list[JsonDict]:
     """One bad field turns the whole form into a plain question."""
     given = _decoded(given)
     if not isinstance(given, list) or len(given) > MAX_FIELDS:
         return []
-    fields: dict[str, Json] = {}
+    fields: dict[str, JsonDict] = {}
     for entry in given:
         name = _trimmed(entry.get("name")) if isinstance(entry, dict) else ""
         if not name or name in fields:
@@ -105,11 +105,11 @@ def _trimmed(value: object) -> str:
     return value.strip() if isinstance(value, str) else ""
 
 
-def _choices(labels: list[str], prefix: str) -> list[Json]:
+def _choices(labels: list[str], prefix: str) -> list[JsonDict]:
     return [{"id": f"{prefix}-{n}", "label": label, "value": label} for n, label in enumerate(labels, 1)]
 
 
-def _describe(field: Json) -> str:
+def _describe(field: JsonDict) -> str:
     text = field["label"] + (" (required)" if field["required"] else "")
     if "options" in field:
         text += " — options: " + " / ".join(option["label"] for option in field["options"])

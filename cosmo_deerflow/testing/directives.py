@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from .model_input import ChatMessage, ModelInput
-from .records import USER_DATA, Json
+from .records import USER_DATA, JsonDict
 from .replies import Call, Failure, Reply
 
 DIRECTIVE = re.compile(r"(?<!\S)@([a-z]+)([^\n@]*)")
@@ -149,8 +149,8 @@ def _write_report(kib: int) -> Call:
     return Call("write_file", {"description": "report", "path": REPORT_PATH, "content": shown.decode()}, report)
 
 
-def _question(word: str) -> Json:
-    def ask(question: str, kind: str = "missing_info", **more: object) -> Json:
+def _question(word: str) -> JsonDict:
+    def ask(question: str, kind: str = "missing_info", **more: object) -> JsonDict:
         return {"question": question, "clarification_type": kind, **more}
 
     match word:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from .eventlog import EventLog, encode
-from .records import MODELS, Json, Run, Version, new_id
+from .records import MODELS, JsonDict, Run, Version, new_id
 from .run_request import RunRequest
 
 _MESSAGES = b"event: messages\ndata: "
@@ -45,7 +45,7 @@ class Emitter:
         self._node = node
         self.step += 1
 
-    def update(self, update: Json | None) -> None:
+    def update(self, update: JsonDict | None) -> None:
         if "updates" not in self._modes:
             return
         if update is None:  # Most nodes have nothing to say, and this skips the JSON encoder.
@@ -53,7 +53,7 @@ class Emitter:
         else:
             self._log.publish("updates", {self._node: update})
 
-    def values(self, values: Json) -> None:
+    def values(self, values: JsonDict) -> None:
         if "values" in self._modes:
             self._log.publish("values", values)
 
@@ -61,13 +61,13 @@ class Emitter:
         if "custom" in self._modes:
             self._log.publish("custom", {"type": kind, **data})
 
-    def message(self, message: Json) -> None:
+    def message(self, message: JsonDict) -> None:
         """A whole message that a node made without streaming it."""
         if self.streams_tokens:
             integration = "langchain_create_agent" if self._version == "2.1" else "langgraph"
             self._log.publish("messages", [message, self._meta(integration)])
 
-    def chunks(self, blank: Json) -> tuple[Callable[[str], None], Callable[[Json], None]]:
+    def chunks(self, blank: JsonDict) -> tuple[Callable[[str], None], Callable[[JsonDict], None]]:
         """Two senders for one model call: one for a token, one for any other change to the `blank` chunk."""
         if not self.streams_tokens:
             return lambda _: None, lambda _: None
@@ -91,12 +91,12 @@ class Emitter:
         def token(text: str) -> None:
             append(token_head, encode(text), token_tail)
 
-        def chunk(changes: Json) -> None:
+        def chunk(changes: JsonDict) -> None:
             append(head, encode(blank | changes), tail)
 
         return token, chunk
 
-    def _meta(self, integration: str) -> Json:
+    def _meta(self, integration: str) -> JsonDict:
         node = self._node
         return {
             "ls_integration": integration,

@@ -4,7 +4,7 @@ import posixpath
 import re
 from fnmatch import fnmatchcase
 
-from .records import USER_DATA, Files, Json, Version
+from .records import USER_DATA, Files, JsonDict, Version
 from .tool_output import ToolOutput
 
 MAX_READ_CHARS = 50_000
@@ -20,7 +20,7 @@ class FileTools:
         self._files = files
         self._read: dict[str, bytes] = {}
 
-    def use(self, tool: str, args: Json, written: bytes | None) -> ToolOutput:
+    def use(self, tool: str, args: JsonDict, written: bytes | None) -> ToolOutput:
         path = posixpath.normpath(args["path"])
         located = self._files.locate(path)
         if located is None:
@@ -92,7 +92,7 @@ def _search(tool: str, path: str, files: dict[str, bytes], pattern: str) -> str:
     return "\n".join([f"Found {len(hits)} matches under {path}", *hits]) if hits else f"No matches found under {path}"
 
 
-def _excerpt(path: str, content: bytes, args: Json) -> str:
+def _excerpt(path: str, content: bytes, args: JsonDict) -> str:
     try:
         text = content.decode()
     except UnicodeDecodeError:

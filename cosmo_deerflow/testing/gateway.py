@@ -10,7 +10,7 @@ from .auth import Auth
 from .launch import launch
 from .messages import summarized
 from .options import Options
-from .records import Json, Run, Thread, new_id
+from .records import JsonDict, Run, Thread, new_id
 from .run_request import RunRequest
 from .server import Server
 from .store import Stage, Store
@@ -95,7 +95,7 @@ class StandInGateway(Options):
         notice = {"role": "user", "content": "A task has an update.", "additional_kwargs": {"hide_from_ui": True}}
         task = {"task_id": new_id(), "dispatch_version": 1, "dispatch_attempt": 1}
         metadata = {"deerflow_origin": {"kind": origin}} if origin else {"mcp_task_notification": task}
-        body: Json = {"input": {"messages": [notice]}, "metadata": metadata}
+        body: JsonDict = {"input": {"messages": [notice]}, "metadata": metadata}
 
         async def play() -> Run:
             run = await launch(self._store, self.threads[thread_id], RunRequest(**body), body, lambda _: answer)

@@ -7,7 +7,7 @@ from .context import RunContext
 from .messages import annotated, message
 from .model import Model
 from .model_input import is_prompt
-from .records import Json
+from .records import JsonDict
 from .replies import Reply
 
 REPEAT_WARNING, REPEAT_LIMIT, REPEAT_WINDOW = 3, 5, 20
@@ -34,7 +34,7 @@ class Guards:
         self._todo_reminders = 0
         self._retried_empty = False
 
-    def safety(self, answer: Json) -> Json | None:
+    def safety(self, answer: JsonDict) -> JsonDict | None:
         reason = answer["response_metadata"].get("finish_reason", "")
         names = [call["name"] for call in answer["tool_calls"]]
         if reason.lower() == "content_filter":
@@ -57,14 +57,14 @@ class Guards:
         content = "\n\n".join(filter(None, (answer["content"], notice)))
         return _without_calls(annotated(answer, safety_termination=found | {"extras": {}}), content)
 
-    def length(self, answer: Json) -> Json | None:
+    def length(self, answer: JsonDict) -> JsonDict | None:
         run = self._context.run
         is_cut = answer["response_metadata"].get("finish_reason", "").lower() in ("length", "max_tokens")
         if is_cut and answer["content"].strip() and not _means_to_call(answer):
             run.stop_reason = run.stop_reason or "model_length_capped"
         return None
 
-    def empty(self, answer: Json) -> Json | None:
+    def empty(self, answer: JsonDict) -> JsonDict | None:
         """2.1 asks once more when tools ran and the model then says nothing."""
         if answer["content"].strip() or _means_to_call(answer):
             return None
@@ -79,7 +79,7 @@ class Guards:
         failure = annotated(answer, deerflow_error_fallback=True, error_reason=reason)
         return {"messages": [failure | {"content": NO_FINAL_RESPONSE}]}
 
-    def loop(self, answer: Json) -> Json | None:
+    def loop(self, answer: JsonDict) -> JsonDict | None:
         reply = self._model.reply
         if not answer["tool_calls"] or (isinstance(reply, Reply) and reply.may_loop):
             return None
@@ -88,12 +88,12 @@ class Guards:
             return _without_calls(answer, f"{answer['content']}\n\n[FORCED STOP] {cause} {SO_FAR}")
         return None
 
-    def subagents(self, answer: Json) -> Json | None:
+    def subagents(self, answer: JsonDict) -> JsonDict | None:
         excess = [call for call in answer["tool_calls"] if call["name"] == "task"][MAX_PARALLEL_SUBAGENTS:]
         kept = [call for call in answer["tool_calls"] if call not in excess]
         return {"messages": [answer | {"tool_calls": kept}]} if excess else None
 
-    def todos(self, answer: Json) -> Json | None:
+    def todos(self, answer: JsonDict) -> JsonDict | None:
         todos = self._context.thread.values.get("todos", ())
         still_open = [f"- [{todo['status']}] {todo['content']}" for todo in todos if todo["status"] != "completed"]
         if not still_open or _means_to_call(answer) or self._todo_reminders == MAX_TODO_REMINDERS:
@@ -102,7 +102,7 @@ class Guards:
         self._model.reminders.append(_reminder("\n".join(["You have incomplete todo items:", *still_open])))
         return {"jump_to": "model"}
 
-    def _count_calls(self, calls: list[Json]) -> str | None:
+    def _count_calls(self, calls: list[JsonDict]) -> str | None:
         """The cause for a forced stop, if there is one. The model is warned on the way there."""
         self._recent_calls.append(sorted(map(_identity, calls)))
         repeats = self._recent_calls.count(self._recent_calls[-1])
@@ -121,7 +121,7 @@ class Guards:
         return None
 
 
-def _identity(call: Json) -> str:
+def _identity(call: JsonDict) -> str:
     """What makes two calls the same to loop detection."""
     args = call["args"]
     if call["name"] not in ("write_file", "str_replace"):
@@ -129,12 +129,12 @@ def _identity(call: Json) -> str:
     return json.dumps([call["name"], args], sort_keys=True)
 
 
-def _means_to_call(answer: Json) -> bool:
+def _means_to_call(answer: JsonDict) -> bool:
     finish = answer["response_metadata"].get("finish_reason")
     return bool(answer["tool_calls"] or answer["invalid_tool_calls"]) or finish == "tool_calls"
 
 
-def _without_calls(answer: Json, content: str) -> Json:
+def _without_calls(answer: JsonDict, content: str) -> JsonDict:
     metadata = answer["response_metadata"]
     if metadata.get("finish_reason") == "tool_calls":
         metadata = metadata | {"finish_reason": "stop"}

@@ -11,14 +11,14 @@ from .eventlog import EventLog
 from .messages import text_of
 from .middleware import fallback_title
 from .progress import Progress
-from .records import Json, Run, Thread, new_id, now
+from .records import JsonDict, Run, Thread, new_id, now
 from .run_request import RunRequest
 from .script import Script
 from .store import Store
 from .wire import Refusal
 
 
-async def launch(store: Store, thread: Thread, request: RunRequest, body: Json, script: Script | None) -> Run:
+async def launch(store: Store, thread: Thread, request: RunRequest, body: JsonDict, script: Script | None) -> Run:
     incoming = request.messages()
     await _make_room(thread, request.multitask_strategy)
     rejected = approvals.decide(thread, body)
@@ -50,7 +50,7 @@ async def _make_room(thread: Thread, strategy: str) -> None:
             thread.save(next(c for c in thread.checkpoints[::-1] if c.created_at <= replaced.created_at).values)
 
 
-async def _play(context: RunContext, log: EventLog, incoming: list[Json], rejected: set[str] | None) -> None:
+async def _play(context: RunContext, log: EventLog, incoming: list[JsonDict], rejected: set[str] | None) -> None:
     if context.stall == "start":
         await asyncio.Future()
     await context.store.mcp.refresh()

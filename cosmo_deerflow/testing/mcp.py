@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from . import mcp_client
 from .options import Options
-from .records import Json, new_id
+from .records import JsonDict, new_id
 from .tool_output import ToolOutput, raised
 
 FAILURES = (aiohttp.ClientError, mcp_client.McpError, ValueError, KeyError)
@@ -66,7 +66,7 @@ class McpTools:
         self.listed, self._listed_for = listed, servers
 
 
-async def call(name: str, server: Server, tool: str, args: Json) -> ToolOutput:
+async def call(name: str, server: Server, tool: str, args: JsonDict) -> ToolOutput:
     try:
         async with server.connect() as session:
             result = await session.request("tools/call", name=tool, arguments=args)
@@ -81,7 +81,7 @@ async def call(name: str, server: Server, tool: str, args: Json) -> ToolOutput:
     return ToolOutput(blocks, fields={} if structured is None else {"artifact": {"structured_content": structured}})
 
 
-def _block(content: Json) -> Json:
+def _block(content: JsonDict) -> JsonDict:
     content = content.get("resource", content)
     if "text" in content:
         return {"type": "text", "text": content["text"], "id": f"lc_{new_id()}"}

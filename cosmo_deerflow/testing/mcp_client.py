@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
 
-from .records import Json
+from .records import JsonDict
 
 PROTOCOL_VERSION = "2025-11-25"
 SILENCE_S = 300
@@ -35,18 +35,18 @@ class Session:
         async with self._http.post(self._url, json={"jsonrpc": "2.0", "method": "notifications/initialized"}):
             pass
 
-    async def request(self, method: str, **params: object) -> Json:
+    async def request(self, method: str, **params: object) -> JsonDict:
         asked = {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
         async with self._http.post(self._url, json=asked) as response:
             if session_id := response.headers.get("Mcp-Session-Id"):
                 self._http.headers["Mcp-Session-Id"] = session_id
             is_stream = response.content_type == "text/event-stream"
-            answer: Json = await (self._follow(response) if is_stream else response.json())
+            answer: JsonDict = await (self._follow(response) if is_stream else response.json())
         if "error" in answer:
             raise McpError(answer["error"]["message"])
         return dict(answer["result"])
 
-    async def _follow(self, response: aiohttp.ClientResponse) -> Json:
+    async def _follow(self, response: aiohttp.ClientResponse) -> JsonDict:
         """A stream that breaks is resumed if it has sent an event id. If that fails, the call never returns."""
         cursor: dict[str, str] = {}
         answer = await _read_answer(response, cursor)
@@ -58,10 +58,10 @@ class Session:
                     answer, failures = await _read_answer(resumed, cursor), 0
             except aiohttp.ClientError:
                 failures += 1
-        return answer or await asyncio.Future[Json]()
+        return answer or await asyncio.Future[JsonDict]()
 
 
-async def _read_answer(response: aiohttp.ClientResponse, cursor: dict[str, str]) -> Json | None:
+async def _read_answer(response: aiohttp.ClientResponse, cursor: dict[str, str]) -> JsonDict | None:
     """Keeps the stream's latest `id` and `retry` in `cursor`."""
     pending, data = b"", list[str]()
     with contextlib.suppress(aiohttp.ClientError):
@@ -74,7 +74,7 @@ async def _read_answer(response: aiohttp.ClientResponse, cursor: dict[str, str])
                 elif name in ("id", "retry"):
                     cursor[name] = value.strip()
                 elif not line:
-                    event: Json = json.loads("\n".join(data).strip() or "{}")
+                    event: JsonDict = json.loads("\n".join(data).strip() or "{}")
                     if "result" in event or "error" in event:
                         return event
                     data.clear()

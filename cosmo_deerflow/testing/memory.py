@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .options import Options
-from .records import Json, new_id, now
+from .records import JsonDict, new_id, now
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Memory:
     """What DeerFlow knows of one user."""
 
     summary: str = ""
-    facts: list[Json] = field(default_factory=list)
+    facts: list[JsonDict] = field(default_factory=list)
 
     def add(self, content: str, category: str, confidence: float, source: str) -> None:
         fact = {"id": f"fact_{new_id()[:8]}", "content": content, "category": category, "confidence": confidence}

@@ -3,13 +3,13 @@
 from . import messages
 from .context import RunContext
 from .model_call import call_model
-from .records import HOME, Json, now
+from .records import HOME, JsonDict, now
 from .replies import Reply
 
 TITLE_CHARS = 50
 
 
-def thread_data(context: RunContext) -> Json:
+def thread_data(context: RunContext) -> JsonDict:
     """Stamps the new message with the run's id, and in doing so replays the whole thread."""
     history = context.thread.messages
     if history and history[-1]["type"] == "human":
@@ -20,7 +20,7 @@ def thread_data(context: RunContext) -> Json:
     return {"thread_data": paths, "messages": history}
 
 
-def uploads(context: RunContext) -> Json | None:
+def uploads(context: RunContext) -> JsonDict | None:
     history = context.thread.messages
     if history and history[-1]["type"] == "human":
         files = messages.announced_uploads(history[-1], context.thread.uploads, context.version)
@@ -30,7 +30,7 @@ def uploads(context: RunContext) -> Json | None:
     return {"uploaded_files": []} if context.version == "2.1" else None
 
 
-def remind(context: RunContext) -> Json | None:
+def remind(context: RunContext) -> JsonDict | None:
     """The reminder takes a human message's id and place, and that message moves to the end.
 
     2.0 picks the first one that is no summary. Given a history on a new thread, it therefore answers
@@ -47,7 +47,7 @@ def remind(context: RunContext) -> Json | None:
     return {"messages": [*messages.reminders(context.version, human["id"], memory), moved]}
 
 
-async def title(context: RunContext, answer: Json) -> Json | None:
+async def title(context: RunContext, answer: JsonDict) -> JsonDict | None:
     if context.thread.values.get("title"):
         return None
     humans = [m for m in context.thread.messages if m["type"] == "human" and not messages.is_reminder(m)]

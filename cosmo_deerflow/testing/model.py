@@ -8,7 +8,7 @@ from .emitter import Emitter
 from .messages import message
 from .model_call import call_model
 from .model_input import ChatMessage, ModelInput, chat_messages
-from .records import Json
+from .records import JsonDict
 from .replies import Failure, Reply
 from .script_runner import ScriptRunner
 from .skills import activate_skill
@@ -33,14 +33,14 @@ class Model:
         )
         # The provider is asked to stream only if somebody takes the tokens, as 2.1's subagents always do.
         self._streamed = context.version == "2.1" if is_subagent else out.streams_tokens
-        self._params: Json = {"model": "scripted"}
+        self._params: JsonDict = {"model": "scripted"}
         if not is_subagent and (effort := context.request.option("reasoning_effort")):
             self._params["reasoning_effort"] = effort
         self._params["stream"] = self._streamed
         if self._streamed:
             self._params["stream_options"] = {"include_usage": True}
 
-    async def call(self, stored: Sequence[Json]) -> Json:
+    async def call(self, stored: Sequence[JsonDict]) -> JsonDict:
         context = self._context
         messages = chat_messages(stored, context.version) + [ChatMessage("user", text) for text in self.reminders]
         self.reminders.clear()
@@ -56,7 +56,7 @@ class Model:
             self.reply = (await self._script.reply(sent) if self._script else None) or follow_directive(sent)
         return await call_model(self._out, self.reply, streamed=self._streamed)
 
-    def written(self, answer: Json) -> dict[str, bytes]:
+    def written(self, answer: JsonDict) -> dict[str, bytes]:
         """By call id, the files that the latest reply writes but does not spell out."""
         calls = self.reply.calls if isinstance(self.reply, Reply) else ()
         pairs = zip(answer["tool_calls"], calls, strict=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .emitter import Emitter
 from .messages import message, usage
-from .records import Json, new_id
+from .records import JsonDict, new_id
 from .replies import Call, Failure, Reply
 from .tool_arguments import parse_arguments
 
@@ -18,7 +18,7 @@ ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 429: "RateLim
 PROVIDER = {"model_provider": "deepseek"}
 
 
-async def call_model(out: Emitter, reply: Reply | Failure, *, streamed: bool = True) -> Json:
+async def call_model(out: Emitter, reply: Reply | Failure, *, streamed: bool = True) -> JsonDict:
     if isinstance(reply, Failure):
         return _fail(out, reply.status)
     if reply.false_start:
@@ -42,7 +42,7 @@ async def call_model(out: Emitter, reply: Reply | Failure, *, streamed: bool = T
 
     spent = usage(len(reply.reasoning) + len(reply.tokens) + len(pieces))
     finish = {"finish_reason": reply.finish or ("tool_calls" if calls else "stop"), "model_name": "scripted"}
-    closing: Json = {
+    closing: JsonDict = {
         "response_metadata": finish | PROVIDER,
         "usage_metadata": spent | {"input_token_details": {}, "output_token_details": {}} if reply.has_usage else None,
     }
@@ -53,7 +53,7 @@ async def call_model(out: Emitter, reply: Reply | Failure, *, streamed: bool = T
     return message("ai", "".join(reply.tokens), kwargs, id=message_id) | by_kind | closing
 
 
-def _tool_call(call: Call, streamed: bool) -> Json:
+def _tool_call(call: Call, streamed: bool) -> JsonDict:
     args = parse_arguments(call.args, streamed=streamed) if isinstance(call.args, str) else call.args
     made = {"name": call.name, "args": args, "id": f"call_{new_id()[-12:]}", "type": "tool_call"}
     if isinstance(args, dict):
@@ -62,7 +62,7 @@ def _tool_call(call: Call, streamed: bool) -> Json:
     return made | {"args": call.args, "error": error, "type": "invalid_tool_call"}
 
 
-def _open(out: Emitter) -> tuple[str, Callable[[str], None], Callable[[Json], None]]:
+def _open(out: Emitter) -> tuple[str, Callable[[str], None], Callable[[JsonDict], None]]:
     blank = message("AIMessageChunk", "", response_metadata=PROVIDER, tool_call_chunks=[], chunk_position=None)
     blank["id"] = f"lc_run--{blank['id']}"
     token, chunk = out.chunks(blank)
@@ -70,10 +70,10 @@ def _open(out: Emitter) -> tuple[str, Callable[[str], None], Callable[[Json], No
     return blank["id"], token, chunk
 
 
-def _call_chunks(call: Call, call_id: str, index: int) -> list[Json]:
+def _call_chunks(call: Call, call_id: str, index: int) -> list[JsonDict]:
     """The name, then the arguments in pieces, which LangChain reports as invalid calls."""
     part = {"index": index, "type": "tool_call_chunk"}
-    chunks: list[Json] = [
+    chunks: list[JsonDict] = [
         {
             "tool_calls": [{"name": call.name, "args": {}, "id": call_id, "type": "tool_call"}],
             "tool_call_chunks": [{"name": call.name, "args": "", "id": call_id, **part}],
@@ -100,7 +100,7 @@ def _announce_retry(out: Emitter, attempt: int) -> None:
     )
 
 
-def _fail(out: Emitter, status: int) -> Json:
+def _fail(out: Emitter, status: int) -> JsonDict:
     """DeerFlow turns a provider's failure into an AI message, with no `error` event."""
     detail = f"Error code: {status} - {{'error': {{'message': 'scripted failure'}}}}"
     text, reason = f"LLM request failed: {detail}", "generic"

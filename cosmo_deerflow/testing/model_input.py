@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .messages import text_of
-from .records import Json, Version
+from .records import JsonDict, Version
 from .script import ToolResult
 
 BEGIN, END = "--- BEGIN USER INPUT ---", "--- END USER INPUT ---"
@@ -40,7 +40,7 @@ class ModelInput:
 
     messages: Sequence[ChatMessage]
     tools: Sequence[str]
-    params: Json
+    params: JsonDict
     is_subagent: bool = False
 
     @property
@@ -48,7 +48,7 @@ class ModelInput:
         return [m.text for m in self.messages if m.role == "user"]
 
 
-def chat_messages(stored: Sequence[Json], version: Version) -> list[ChatMessage]:
+def chat_messages(stored: Sequence[JsonDict], version: Version) -> list[ChatMessage]:
     """2.1 frames the latest prompt. Both versions make up a result for a call that has none."""
     answered = {m.get("tool_call_id") for m in stored if m["type"] == "tool"}
     latest = next((m for m in reversed(stored) if is_prompt(m)), None)
@@ -75,14 +75,14 @@ def chat_messages(stored: Sequence[Json], version: Version) -> list[ChatMessage]
     return chat
 
 
-def is_prompt(message: Json) -> bool:
+def is_prompt(message: JsonDict) -> bool:
     """Whether a user sent this. The web UI hides its answers to questions, and they count."""
     kwargs = message["additional_kwargs"]
     hidden = kwargs.get("hide_from_ui") and "human_input_response" not in kwargs
     return message["type"] == "human" and message.get("name") != "summary" and not hidden
 
 
-def typed_text(human: Json) -> str:
+def typed_text(human: JsonDict) -> str:
     return str(human["additional_kwargs"].get("original_user_content", text_of(human)))
 
 

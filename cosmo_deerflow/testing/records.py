@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-Json = dict[str, Any]
+JsonDict = dict[str, Any]  # a JSON object whose values the type checker leaves unchecked
 Version = Literal["2.0", "2.1"]
 
 MODELS = ("scripted", "scripted-2")
@@ -67,7 +67,7 @@ class Checkpoint:
     checkpoint_id: str
     parent_id: str | None
     created_at: datetime
-    values: Json
+    values: JsonDict
 
 
 @dataclass(eq=False)
@@ -78,8 +78,8 @@ class Run:
     thread_id: str
     prompt: str
     """The text of the last human message in the request."""
-    metadata: Json
-    body: Json = field(repr=False)
+    metadata: JsonDict
+    body: JsonDict = field(repr=False)
     status: Literal["running", "success", "error", "interrupted", "waiting_for_input"] = "running"
     stop_reason: str | None = None
     """Why a guard ended the run early. Only 2.1 reports it."""
@@ -91,7 +91,7 @@ class Run:
     updated_at: datetime = field(default_factory=now, repr=False)
     totals: Counter[str] = field(default_factory=Counter, repr=False)
     """As the Gateway shows them, which lags while the run lasts."""
-    events: list[Json] = field(default_factory=list, repr=False)
+    events: list[JsonDict] = field(default_factory=list, repr=False)
     task: asyncio.Task[None] | None = field(default=None, repr=False)
 
     def cancel(self) -> None:
@@ -134,7 +134,7 @@ class Thread:
     """A conversation: its metadata, files, runs and checkpoints."""
 
     thread_id: str
-    metadata: Json
+    metadata: JsonDict
     user_id: str = DEFAULT_USER
     status: Literal["idle", "running", "error", "interrupted"] = "idle"
     title: str | None = None
@@ -143,7 +143,7 @@ class Thread:
     """The step that a run is in, or did not finish."""
     failed_checkpoint_id: str | None = field(default=None, repr=False)
     """The latest checkpoint whose next step was cancelled."""
-    pending: list[Json] = field(default_factory=list, repr=False)
+    pending: list[JsonDict] = field(default_factory=list, repr=False)
     """The results of a step that has not ended. 2.1's state shows them, and the next run drops them."""
     files: Files = field(default_factory=Files, repr=False)
     runs: list[Run] = field(default_factory=list, repr=False)
@@ -169,19 +169,19 @@ class Thread:
         self.files.outputs = files
 
     @property
-    def values(self) -> Json:
+    def values(self) -> JsonDict:
         """The latest state. Checkpoints share their parts, so change it only through `save`."""
         return self.checkpoints[-1].values
 
     @property
-    def messages(self) -> list[Json]:
+    def messages(self) -> list[JsonDict]:
         return list(self.values.get("messages", ()))
 
-    def save(self, values: Json) -> None:
+    def save(self, values: JsonDict) -> None:
         parent_id = self.checkpoints[-1].checkpoint_id if self.checkpoints else None
         self.checkpoints.append(Checkpoint(new_id(), parent_id, now(), values))
 
-    def apply(self, update: Json) -> None:
+    def apply(self, update: JsonDict) -> None:
         """Merge a node's update as LangGraph does: messages by id, artifacts as a union."""
         values = self.values | update
         values.pop("jump_to", None)

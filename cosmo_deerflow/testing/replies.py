@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .records import Json
+from .records import JsonDict
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Call:
     """A tool call as the model writes it. Arguments given as a string are sent raw, and need not be JSON."""
 
     name: str
-    args: Json | str
+    args: JsonDict | str
     written: bytes | None = None
     """What `write_file` stores, when that cannot pass through the stream as an argument."""
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from .messages import message
-from .records import MODELS, Json, Version, new_id
+from .records import MODELS, JsonDict, Version, new_id
 from .wire import Refusal, invalid, parse
 
 MODES = {"values", "messages-tuple", "updates", "debug", "tasks", "checkpoints", "custom"}
@@ -32,10 +32,10 @@ class RunRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     assistant_id: str | None = None
-    input: Json | None = None
-    metadata: Json | None = None
-    config: Json | None = None
-    context: Json | None = None
+    input: JsonDict | None = None
+    metadata: JsonDict | None = None
+    config: JsonDict | None = None
+    context: JsonDict | None = None
     stream_mode: list[str] | str | None = None
     stream_subgraphs: bool = False
     on_disconnect: Literal["cancel", "continue"] = "cancel"
@@ -55,10 +55,10 @@ class RunRequest(BaseModel):
             return DEFAULT_RECURSION_LIMIT
         return min(limit, MAX_RECURSION_LIMIT) if version == "2.1" else limit
 
-    def messages(self) -> list[Json]:
+    def messages(self) -> list[JsonDict]:
         messages = []
         for index, given in enumerate((self.input or {}).get("messages") or ()):
-            raw: Json = {"type": "human", "content": given} if isinstance(given, str) else given
+            raw: JsonDict = {"type": "human", "content": given} if isinstance(given, str) else given
             if isinstance(raw, dict) and raw.get("type") == "remove":
                 messages.append(message("remove", "", id=raw.get("id")))
                 continue

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from .eventlog import END, HEARTBEAT
 from .launch import launch
-from .records import MODELS, Json, Run
+from .records import MODELS, JsonDict, Run
 from .run_request import parse_run_request
 from .store import Store
 from .wire import STORE, THREAD, USER, Refusal, flag, json_body, reply, thread_of
@@ -35,7 +35,7 @@ TOTALS = (
 routes = web.RouteTableDef()
 
 
-def _view(run: Run, store: Store) -> Json:
+def _view(run: Run, store: Store) -> JsonDict:
     view = {
         "run_id": run.run_id,
         "thread_id": run.thread_id,

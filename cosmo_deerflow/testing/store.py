@@ -7,7 +7,7 @@ from .eventlog import EventLog
 from .mcp import McpTools
 from .memory import Memories
 from .options import Options
-from .records import Files, Json, Run, Thread, Version, now
+from .records import Files, JsonDict, Run, Thread, Version, now
 
 Stage = Literal["start", "input"]
 
@@ -36,10 +36,10 @@ class Store:
         self.stall: Stage | None = None
         """Where the next run stops and waits."""
 
-    def create_thread(self, thread_id: str, user_id: str, metadata: Json) -> Thread:
+    def create_thread(self, thread_id: str, user_id: str, metadata: JsonDict) -> Thread:
         files, runs = self.files[user_id, thread_id], self.runs_by_thread[thread_id]
         thread = self.threads[thread_id] = Thread(thread_id, metadata, user_id, files=files, runs=runs)
-        empty: Json = {"messages": [], "artifacts": [], "viewed_images": {}}
+        empty: JsonDict = {"messages": [], "artifacts": [], "viewed_images": {}}
         thread.save(empty | {"delegations": [], "skill_context": []} if self.version == "2.1" else {})
         return thread
 

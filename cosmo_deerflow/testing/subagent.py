@@ -6,7 +6,7 @@ from collections import Counter
 from .context import RunContext
 from .messages import is_failure, message
 from .model import Model
-from .records import Json
+from .records import JsonDict
 from .tool_output import ToolOutput
 from .tools import Tools
 
@@ -14,11 +14,11 @@ MAX_MODEL_CALLS = 50
 USAGE_KEYS = ("input_tokens", "output_tokens", "total_tokens")
 
 
-async def delegate(context: RunContext, args: Json, task_id: str) -> ToolOutput:
+async def delegate(context: RunContext, args: JsonDict, task_id: str) -> ToolOutput:
     if args["subagent_type"] != "general-purpose":
         return ToolOutput(f"Error: Unknown subagent type {args['subagent_type']!r}. Available: general-purpose")
     out, is_2_1 = context.out, context.version == "2.1"
-    task: Json = {"task_id": task_id} | ({"model_name": "scripted"} if is_2_1 else {})
+    task: JsonDict = {"task_id": task_id} | ({"model_name": "scripted"} if is_2_1 else {})
     out.custom("task_started", **task, description=args["description"])
     tools = Tools(context)
     model = Model(context, out.muted(), tools.names, is_subagent=True)
@@ -26,7 +26,7 @@ async def delegate(context: RunContext, args: Json, task_id: str) -> ToolOutput:
     spent: Counter[str] = Counter()
     reported = 0
 
-    def report(made: Json) -> None:
+    def report(made: JsonDict) -> None:
         nonlocal reported
         history.append(made)
         if is_2_1 or made["type"] == "ai":
@@ -58,5 +58,5 @@ async def delegate(context: RunContext, args: Json, task_id: str) -> ToolOutput:
         failed = {"subagent_status": "failed", "subagent_error": text}
         return ToolOutput(f"Task failed. Error: {text}", fields={"additional_kwargs": failed})
     out.custom("task_completed", **task, result=text, usage=dict(spent) or None)
-    completed: Json = {"subagent_status": "completed"} | ({"subagent_token_usage": dict(spent)} if is_2_1 else {})
+    completed: JsonDict = {"subagent_status": "completed"} | ({"subagent_token_usage": dict(spent)} if is_2_1 else {})
     return ToolOutput(f"Task Succeeded. Result: {text}", fields={"additional_kwargs": completed})

@@ -5,7 +5,7 @@ import re
 from aiohttp import web
 from pydantic import BaseModel, Field, field_validator
 
-from .records import Checkpoint, Json, Thread, has_nul, new_id, now
+from .records import Checkpoint, JsonDict, Thread, has_nul, new_id, now
 from .wire import STORE, THREAD, USER, Refusal, check_thread_id, json_body, parse, reply, thread_of
 
 RESERVED_KEYS = ("owner_id", "user_id")
@@ -16,11 +16,11 @@ routes = web.RouteTableDef()
 class Patch(BaseModel):
     """The body of a request to merge keys into a thread's metadata. A null is stored, and removes nothing."""
 
-    metadata: Json = Field(default_factory=dict)
+    metadata: JsonDict = Field(default_factory=dict)
 
     @field_validator("metadata")
     @classmethod
-    def _without_reserved_keys(cls, metadata: Json) -> Json:
+    def _without_reserved_keys(cls, metadata: JsonDict) -> JsonDict:
         return {key: value for key, value in metadata.items() if key not in RESERVED_KEYS}
 
 
@@ -33,14 +33,14 @@ class Create(Patch):
 class Search(BaseModel):
     """The body of a thread search."""
 
-    metadata: Json = Field(default_factory=dict)
+    metadata: JsonDict = Field(default_factory=dict)
     status: str | None = None
     limit: int = Field(100, ge=1, le=1000)
     offset: int = Field(0, ge=0)
 
     @field_validator("metadata")
     @classmethod
-    def _only_plain_filters(cls, metadata: Json) -> Json:
+    def _only_plain_filters(cls, metadata: JsonDict) -> JsonDict:
         for key, value in metadata.items():
             if not re.fullmatch(r"[A-Za-z0-9_-]+", key) or isinstance(value, dict | list):
                 raise ValueError(f"Invalid metadata filter entries: {key!r}")
@@ -54,7 +54,7 @@ class History(BaseModel):
     before: str | None = None
 
 
-def _view(thread: Thread, values: Json) -> Json:
+def _view(thread: Thread, values: JsonDict) -> JsonDict:
     return {
         "thread_id": thread.thread_id,
         "status": thread.status,
@@ -66,7 +66,7 @@ def _view(thread: Thread, values: Json) -> Json:
     }
 
 
-def _checkpoint_view(checkpoint: Checkpoint, values: Json) -> Json:
+def _checkpoint_view(checkpoint: Checkpoint, values: JsonDict) -> JsonDict:
     return {
         "checkpoint_id": checkpoint.checkpoint_id,
         "parent_checkpoint_id": checkpoint.parent_id,
@@ -77,7 +77,7 @@ def _checkpoint_view(checkpoint: Checkpoint, values: Json) -> Json:
     }
 
 
-def _pick(values: Json, *keys: str) -> Json:
+def _pick(values: JsonDict, *keys: str) -> JsonDict:
     return {key: values[key] for key in keys if values.get(key)}
 
 
@@ -97,7 +97,7 @@ async def create(request: web.Request) -> web.Response:
     return reply(_view(thread, {}))
 
 
-def _matches(metadata: Json, wanted: Json) -> bool:
+def _matches(metadata: JsonDict, wanted: JsonDict) -> bool:
     return wanted.items() <= metadata.items() and all(
         isinstance(value, bool) == isinstance(metadata[key], bool) for key, value in wanted.items()
     )
@@ -176,7 +176,7 @@ async def history(request: web.Request) -> web.Response:
     checkpoints = thread.checkpoints if thread else []
     if query.before:  # Despite its name, `before` selects that very checkpoint and no other.
         checkpoints = [c for c in checkpoints if c.checkpoint_id == query.before]
-    entries: list[Json] = []
+    entries: list[JsonDict] = []
     for checkpoint in reversed(checkpoints[-query.limit :]):
         keys = ("title", "thread_data") if entries else ("title", "thread_data", "messages")
         entries.append(_checkpoint_view(checkpoint, _pick(checkpoint.values, *keys)))

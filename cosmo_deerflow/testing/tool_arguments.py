@@ -3,12 +3,12 @@
 import json
 import re
 
-from .records import Json
+from .records import JsonDict
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*("?)|[\[\]{}]', re.DOTALL)
 
 
-def parse_arguments(raw: str, *, streamed: bool) -> Json | None:
+def parse_arguments(raw: str, *, streamed: bool) -> JsonDict | None:
     """`None` makes the call an invalid one."""
     parsed = _loads(raw or "{}")
     if parsed is None and streamed:

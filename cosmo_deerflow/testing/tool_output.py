@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from .records import Json
+from .records import JsonDict
 
 
 @dataclass(frozen=True)
 class ToolOutput:
     """A tool's result, before it becomes a message."""
 
-    content: str | list[Json]
+    content: str | list[JsonDict]
     is_error: bool = False
     """Most tools report a failure in their text alone, and leave this unset."""
-    state: Json = field(default_factory=dict)
+    state: JsonDict = field(default_factory=dict)
     """Changes to the thread's state."""
-    fields: Json = field(default_factory=dict)
+    fields: JsonDict = field(default_factory=dict)
     """Changes to the tool message."""
 
 

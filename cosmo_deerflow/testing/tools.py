@@ -9,10 +9,10 @@ from . import clarification, mcp
 from .context import RunContext
 from .file_tools import FileTools, present
 from .messages import message, text_of
-from .records import USER_DATA, Json, new_id
+from .records import USER_DATA, JsonDict, new_id
 from .tool_output import ToolOutput, raised
 
-Delegate = Callable[[Json, str], Awaitable[ToolOutput]]
+Delegate = Callable[[JsonDict, str], Awaitable[ToolOutput]]
 
 FILE_TOOLS = ("ls", "read_file", "glob", "grep", "write_file", "str_replace")
 MAX_RESULT_CHARS, HEAD_CHARS, TAIL_CHARS = 12_000, 2000, 1000
@@ -47,7 +47,7 @@ class Tools:
         self._mcp = context.store.mcp.listed
         self.names += [*self._scripted, *self._mcp, *(["browser_navigate"] if context.store.options.browser else [])]
 
-    async def use(self, call: Json, written: bytes | None = None) -> Json:
+    async def use(self, call: JsonDict, written: bytes | None = None) -> JsonDict:
         """Returns the `tools` node's update."""
         output = self._refusal(call["name"], call["args"]) or await self._run(call, written)
         status = "error" if output.is_error else "success"
@@ -57,7 +57,7 @@ class Tools:
             state = {"sandbox": {"sandbox_id": f"local:{thread.thread_id}"}}
         return state | {"messages": [made | output.fields]}
 
-    def _refusal(self, name: str, args: Json) -> ToolOutput | None:
+    def _refusal(self, name: str, args: JsonDict) -> ToolOutput | None:
         if name not in self.names:
             return ToolOutput(f"Error: {name} is not a valid tool, try one of [{', '.join(self.names)}].", True)
         faults = [
@@ -73,7 +73,7 @@ class Tools:
         text = f"Error invoking tool {name!r} with kwargs {args} with error:\n {listed}"
         return ToolOutput(f"{text}\n Please fix the error and try again.", is_error=True)
 
-    async def _run(self, call: Json, written: bytes | None) -> ToolOutput:
+    async def _run(self, call: JsonDict, written: bytes | None) -> ToolOutput:
         args = call["args"]
         match call["name"]:
             case name if name in self._scripted:
@@ -99,7 +99,7 @@ class Tools:
             case name:
                 return self._files.use(name, args, written)
 
-    async def _use_scripted(self, name: str, args: Json) -> ToolOutput:
+    async def _use_scripted(self, name: str, args: JsonDict) -> ToolOutput:
         try:
             result = self._scripted[name](args)
             value = await result if inspect.isawaitable(result) else result

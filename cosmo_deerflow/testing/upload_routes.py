@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from .records import HOME, USER_DATA, Json, now
+from .records import HOME, USER_DATA, JsonDict, now
 from .wire import STORE, THREAD, USER, Refusal, files_of, invalid, reply
 
 MAX_NAME_BYTES = 255
@@ -36,7 +36,7 @@ def _addresses(thread_id: str, name: str) -> dict[str, str]:
     }
 
 
-def _entry(thread_id: str, name: str, size: int, **known: object) -> Json:
+def _entry(thread_id: str, name: str, size: int, **known: object) -> JsonDict:
     unset = ("extension", "modified", "original_filename")
     markdown = ("markdown_file", "markdown_path", "markdown_virtual_path", "markdown_artifact_url")
     return {"filename": name, "size": size, **_addresses(thread_id, name), **dict.fromkeys(unset + markdown), **known}
@@ -63,7 +63,7 @@ async def upload(request: web.Request) -> web.Response:
         raise Refusal(413, f"Too many files: maximum is {options.max_files}")
     kept: dict[str, bytes] = {}
     taken: set[str] = set()
-    entries: list[Json] = []
+    entries: list[JsonDict] = []
     for path, content in files:
         original = posixpath.basename(path.rstrip("/"))
         if original in ("", ".", "..") or "\\" in original or len(original.encode()) > MAX_NAME_BYTES:

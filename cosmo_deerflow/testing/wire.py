@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from .eventlog import encode
-from .records import SAFE_ID, Files, Json, Thread, User
+from .records import SAFE_ID, Files, JsonDict, Thread, User
 from .store import Store
 
 STORE = web.AppKey("store", Store)
@@ -45,7 +45,7 @@ def check_thread_id(thread_id: str, where: str) -> None:
         raise invalid("string_pattern_mismatch", [where, "thread_id"], message, thread_id)
 
 
-async def json_body(request: web.Request) -> Json:
+async def json_body(request: web.Request) -> JsonDict:
     try:
         body = json.loads(await request.read())
     except ValueError:

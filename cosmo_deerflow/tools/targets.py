@@ -20,6 +20,7 @@ from cosmo_deerflow.concurrency import SharedCall
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import ignore
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.tool_calls import marked
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.tools import ToolSettings
@@ -30,7 +31,6 @@ from cosmo_deerflow.synapse.registry import subject
 from cosmo_deerflow.synapse.signals import Clarification, Output, Permission
 from cosmo_deerflow.synapse.sizes import limit_of
 
-Json = dict[str, JsonValue]
 Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
 """Puts a CLARIFICATION's payload to the model, and gives its answer."""
 STOP_REASON = "DeerFlow no longer waits for this tool call"

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from cosmo_deerflow.errors import one_line
 from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.tools import ANSWER_TOOL
 
 MAX_RESULT_CHARS = 1_000_000
@@ -56,7 +57,7 @@ def _parts(output: JsonValue) -> Iterator[str]:
     yield from map(_file_text, files)
 
 
-def _without_files(fields: dict[str, JsonValue]) -> tuple[dict[str, JsonValue], list[dict[str, JsonValue]]]:
+def _without_files(fields: Json) -> tuple[Json, list[Json]]:
     rest, files = dict(fields), []
     for key in _FILE_LISTS:
         if isinstance(listed := fields.get(key), list):
@@ -67,7 +68,7 @@ def _without_files(fields: dict[str, JsonValue]) -> tuple[dict[str, JsonValue], 
     return rest, files
 
 
-def _file_text(file: dict[str, JsonValue]) -> str:
+def _file_text(file: Json) -> str:
     name, content = one_line(str(file["filename"]), 255), file.get("content")
     if not isinstance(content, str):
         return f"[The file {name} was named, but not sent.]"

@@ -12,6 +12,7 @@ from pydantic import JsonValue
 from cosmo_deerflow.concurrency import BackgroundTasks, InFlight
 from cosmo_deerflow.errors import BadInput, BridgeError, NotFound, Overloaded, TimedOut, nearest, quoted
 from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import Schema
 from cosmo_deerflow.model.results import Misfit
 from cosmo_deerflow.model.tool_calls import UNANSWERED
@@ -19,7 +20,7 @@ from cosmo_deerflow.schemas import read_arguments
 from cosmo_deerflow.settings.tools import ANSWER_TOOL, ToolSettings
 from cosmo_deerflow.synapse.context import Origin
 from cosmo_deerflow.tools.askers import Asker, Askers
-from cosmo_deerflow.tools.targets import Json, Target
+from cosmo_deerflow.tools.targets import Target
 from cosmo_deerflow.tools.text import output_text, question_text
 
 log = logging.getLogger(__name__)
