@@ -14,7 +14,7 @@ from synadia_ai.agents import Envelope
 from cosmo_deerflow.cli.flags import settings_from
 from cosmo_deerflow.cli.terminal import records
 from cosmo_deerflow.cli.terminal.agent_call import AgentCall
-from cosmo_deerflow.cli.terminal.call import Call, Stage
+from cosmo_deerflow.cli.terminal.call import Call, CallState
 from cosmo_deerflow.cli.terminal.history import now
 from cosmo_deerflow.cli.terminal.job_call import JobCall
 from cosmo_deerflow.cli.terminal.lifetime import Interrupts, run_call
@@ -210,7 +210,7 @@ async def _run(settings: Settings, order: Order, output: Output) -> tuple[record
 
     async with aclosing(NatsTransport(settings)) as transport:
         end = await run_call(make_call, output, Interrupts())
-    return end, any(call.stage is not Stage.UNSENT for call in calls)
+    return end, any(call.state is not CallState.UNSENT for call in calls)
 
 
 @contextmanager

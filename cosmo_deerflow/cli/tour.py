@@ -65,7 +65,7 @@ class Page:
 
 
 class Tour:
-    """The steps in turn. One that a scripted model leaves out has failed; a real model is free to."""
+    """The demo's steps. A step that the model leaves out has failed only if that model is scripted."""
 
     def __init__(self, on_dendrite: Client, over_nats: Client, settings: Settings, *, is_scripted: bool) -> None:
         self._on_dendrite = on_dendrite

@@ -14,7 +14,7 @@ from pydantic import JsonValue, PydanticUserError, TypeAdapter
 from cosmo_deerflow.client import pieces
 from cosmo_deerflow.client.dendrite import DendriteTransport
 from cosmo_deerflow.client.follower import Follower, OnProgress
-from cosmo_deerflow.client.job import Job, OnQuestion, Prompt, Watcher
+from cosmo_deerflow.client.job import Job, OnQuestion, UnsentRequest, Watcher
 from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.client.pacer import pacing
 from cosmo_deerflow.client.results import JobResult, T
@@ -198,7 +198,7 @@ class Client:
             Follower(self._transport, key=request.key, withdraws=withdraws or request.key is None),
             Watcher(options.get("on_event"), options.get("on_question")),
             adapter,
-            Prompt(checked(request), checked_uploads(options.get("files") or ())),
+            UnsentRequest(checked(request), checked_uploads(options.get("files") or ())),
         )
 
     def job(

@@ -72,7 +72,7 @@ class InputRequired(BridgeError):
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class UnsentRequest:
     """A request that a job has yet to send, with its files."""
 
     request: RunRequest
@@ -96,16 +96,16 @@ class Job(Generic[T]):
     """One job. Leaving or cancelling a call here ends only the watching: `stop` ends the job."""
 
     def __init__(
-        self, follower: Follower, watcher: Watcher, output: TypeAdapter[T] | None, prompt: Prompt | None = None
+        self, follower: Follower, watcher: Watcher, output: TypeAdapter[T] | None, unsent: UnsentRequest | None = None
     ) -> None:
         self._follower = follower
         self._watcher = watcher
         self._output = output
-        self._schema = prompt.request.output_schema if prompt else typed.schema_of(output) if output else None
-        self._prompt = prompt
-        self._is_attached = prompt is not None and not prompt.request.detach
+        self._schema = unsent.request.output_schema if unsent else typed.schema_of(output) if output else None
+        self._unsent = unsent
+        self._is_attached = unsent is not None and not unsent.request.detach
         self._latest: Answer | None = None
-        self._terms = prompt.request if prompt else RunRequest()
+        self._terms = unsent.request if unsent else RunRequest()
         self._repairs_left = MAX_REPAIRS
         self._repair: Job[T] | None = None  # the follow-up, if `output` refused this job's data
 
@@ -218,12 +218,12 @@ class Job(Generic[T]):
 
     async def submit(self, on_event: OnProgress | None = None) -> Answer | None:
         """Sends the prompt of a job from `Client.prepare`, once. Only a detached one leaves the answer for later."""
-        prompt, self._prompt = self._prompt, None
-        if prompt is None:
+        unsent, self._unsent = self._unsent, None
+        if unsent is None:
             return None
         on_event = on_event or self._watcher.on_event
-        request = replace(prompt.request, key=await self._follower.wire_key(), stream=on_event is not None)
-        reply = await self._send(request, on_event, prompt.files)
+        request = replace(unsent.request, key=await self._follower.wire_key(), stream=on_event is not None)
+        reply = await self._send(request, on_event, unsent.files)
         return None if isinstance(reply, Detached) else expect(Answer, reply)
 
     async def _send(self, request: Request, on_event: OnProgress | None, files: Sequence[Upload] = ()) -> Result:
@@ -285,7 +285,7 @@ class Job(Generic[T]):
             ).then("Its text is kept: job(handle).result() gives it") from None
         if self._repair is None:
             follower = Follower(self._follower.transport, key=request.key)
-            self._repair = Job(follower, watcher, self._output, Prompt(request))
+            self._repair = Job(follower, watcher, self._output, UnsentRequest(request))
             self._repair._repairs_left = self._repairs_left - 1
         try:
             try:

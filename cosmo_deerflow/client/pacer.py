@@ -17,7 +17,7 @@ from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.results import JobEvent, Result
 
 MAX_FOLLOWED = 64
-TURN_S = 3.0  # that a job is followed for while others wait to be
+SLICE_S = 3.0  # how long one job is followed while others wait for a slot
 RECHECK_S = 60.0  # an event may be lost while we reconnect
 LOOKUP_S = 1.0
 FIRST_EVENT_PAUSES_S = (0, 0.1, 0.3, 0.6)
@@ -66,7 +66,10 @@ class JobEvents:
 
 
 class Pacer:
-    """Lets MAX_FOLLOWED jobs be followed at once, in turn. With job events, only those that seem to have ended."""
+    """A limit of MAX_FOLLOWED on the jobs that are followed at once, which share the slots in time slices.
+
+    With job events, a job is followed only once it seems to have ended.
+    """
 
     def __init__(self, events: JobEvents | None) -> None:
         self._events = events
@@ -74,7 +77,7 @@ class Pacer:
         self._waiting = 0
 
     async def follow(self, job_id: str | None, fetch: Callable[[], Awaitable[Result]]) -> Result:
-        turn_s = TURN_S
+        slice_s = SLICE_S
         while True:
             if self._events and job_id and is_job_id(job_id):
                 await self._events.until_idle(job_id)
@@ -83,16 +86,16 @@ class Pacer:
                 self._waiting -= 1
                 fetching = asyncio.ensure_future(fetch())
                 try:
-                    while not (await asyncio.wait([fetching], timeout=turn_s))[0] and not self._waiting:
+                    while not (await asyncio.wait([fetching], timeout=slice_s))[0] and not self._waiting:
                         pass
                     if fetching.done():
                         return fetching.result()
                 except Overloaded:
-                    await asyncio.sleep(TURN_S)
+                    await asyncio.sleep(SLICE_S)
                 finally:
                     fetching.cancel()
                     await asyncio.gather(fetching, return_exceptions=True)
-            turn_s *= 1.5  # or a result that takes longer than a turn to send would never arrive
+            slice_s *= 1.5  # a result that takes longer than one slice to send must still arrive
 
 
 @asynccontextmanager

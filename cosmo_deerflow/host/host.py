@@ -58,7 +58,7 @@ def neuron_service(runtime: Runtime, settings: Settings, namespace: str) -> JobS
     return JobService(runtime, scope, events_name=events, private=True, stands_by=True)
 
 
-class Stage(Enum):
+class HostState(Enum):
     """Where a host is in its life."""
 
     STARTING = "starting"
@@ -74,7 +74,7 @@ class Host:
         self._settings = settings = process.settings
         self.runtime = Runtime(settings, process.nats)
         self._health = Health(self.runtime)
-        self._stage = Stage.STARTING
+        self._state = HostState.STARTING
         self._tasks = BackgroundTasks()
         self._axon: StreamingAxon | None = None
         self._services: list[JobService] = []
@@ -120,7 +120,7 @@ class Host:
         stack.push_async_callback(self._drain)
         await self._health.report()  # an Axon can step aside only once it has started
         self._tasks.spawn(self._health.watch())
-        self._stage = Stage.SERVING
+        self._state = HostState.SERVING
         if self._axon and not self._axon.stands_by:
             log.info("serving the Neuron %s in the namespace %s", settings.neuron_id, self.process.namespace)
         if synadia and not settings.session:
@@ -128,13 +128,13 @@ class Host:
 
     def obstacles(self) -> list[str]:
         """Why a prompt sent now would not be served. Empty when the host is ready."""
-        if self._stage is not Stage.SERVING:
-            return [f"The host is {self._stage.value}"]
+        if self._state is not HostState.SERVING:
+            return [f"The host is {self._state.value}"]
         away = [f"NATS at {link.servers} is away" for link in self.process.links if not link.nc.is_connected]
         return [*away, *([self._health.problem.message] if self._health.problem else [])]
 
     async def _drain(self) -> None:
-        self._stage = Stage.DRAINING
+        self._state = HostState.DRAINING
         for link in self.process.links:
             link.wait_at_most(self._settings.drain_s)
         await self._tasks.close()

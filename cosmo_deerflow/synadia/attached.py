@@ -346,10 +346,10 @@ def _prompt_of(input: Json) -> JsonValue:
         case [{"content": only}]:
             told = only
         case [*several]:
-            turns = (
+            lines = (
                 f"{one.get('role')}: {one.get('content')}" if isinstance(one, dict) else str(one) for one in several
             )
-            told = MESSAGE_SEPARATOR.join(turns)
+            told = MESSAGE_SEPARATOR.join(lines)
         case _:
             told = ""
     return next((input[name] for name in PROMPT_SPELLINGS if input.get(name)), told)

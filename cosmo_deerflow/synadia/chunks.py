@@ -120,14 +120,14 @@ class ChunkWriter:
         self._tool_outputs = tool_outputs
         self._hash = hashlib.sha256()
         self._chars = 0
-        self._turn: list[str] = []  # the last stretch of text, which the output's `response` may repeat
+        self._passage: list[str] = []  # the latest text, which the output's `response` may repeat
         self._separate = False
         self._counts: dict[str, Counter[str]] = {"usage": Counter()}
 
     @property
     def size(self) -> int:
         """The characters that it holds."""
-        return sum(map(len, self._turn))
+        return sum(map(len, self._passage))
 
     def event(self, event: Event) -> Iterator[Frame]:
         match event:
@@ -135,7 +135,7 @@ class ChunkWriter:
                 yield from self._say(delta)
             case events.RunStarted():
                 self.handle, self.conversation = event.handle, event.conversation
-                self._separate, self._turn = self._chars > 0, []
+                self._separate, self._passage = self._chars > 0, []
                 job = {} if event.job_id is None else {"job_id": event.job_id}
                 yield self._status("run", {"handle": event.handle, "conversation": event.conversation} | job)
             case events.Queued():
@@ -204,7 +204,7 @@ class ChunkWriter:
         closing = {"question": question.question, "sha256": self._hash.hexdigest(), "attached": attached}
         yield from self._whole("question", rest | questions.structure(question) | closing)
         if self.handle:  # a job's next output starts afresh; an attached agent's has all of its text
-            self._turn = []
+            self._passage = []
 
     def query(self, text: str, attachments: JsonValue, reply_subject: str) -> Frame:
         query = {"id": uuid.uuid4().hex, "reply_subject": reply_subject, "prompt": text}
@@ -232,7 +232,7 @@ class ChunkWriter:
         return self._status("error", facts.model_dump()), headers, encoded
 
     def _complete(self, response: str, spans: list[Span], lost_signals: bool) -> Iterator[Frame]:
-        sent = "".join(self._turn)
+        sent = "".join(self._passage)
         if response.startswith(sent):
             yield from self._say(response[len(sent) :])
         elif not lost_signals and (found := _spans(sent, response)):
@@ -297,15 +297,15 @@ class ChunkWriter:
         return Frame(chunk if len(chunk) <= self.room else _chunk("status", kind[:40] + ':{"truncated":true}'))
 
     def _withdraw(self, notice: str) -> Iterator[Frame]:
-        if self._turn and not self.knows_retry:
-            self._turn.append(MESSAGE_SEPARATOR + notice)
+        if self._passage and not self.knows_retry:
+            self._passage.append(MESSAGE_SEPARATOR + notice)
             yield from self._own_text(MESSAGE_SEPARATOR + notice)
         yield self._status("retry")
 
     def _note(self, text: str) -> Iterator[Frame]:
         if not self.bare:
             yield from self._own_text((MESSAGE_SEPARATOR if self._chars else "") + text.rstrip())
-            self._separate, self._turn = True, []
+            self._separate, self._passage = True, []
 
     def _own_text(self, text: str) -> Iterator[Frame]:
         """Text of our own, which repeats a status for a caller who shows none."""
@@ -314,7 +314,7 @@ class ChunkWriter:
 
     def _say(self, text: str) -> Iterator[Frame]:
         if text:
-            self._turn.append(text)
+            self._passage.append(text)
             separate, self._separate = self._separate, False
             yield from self._text(MESSAGE_SEPARATOR + text if separate else text)
 

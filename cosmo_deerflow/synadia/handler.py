@@ -107,12 +107,12 @@ class PromptHandler:
     async def serve(self, request: IncomingPrompt) -> None:
         with self._streams.open(request.reply_subject) as stream, self.neuron.open() as task:
             try:
-                await Prompt(self, stream, task).serve(request)
+                await PromptExecution(self, stream, task).serve(request)
             finally:
                 await stream.end()
 
 
-class Stage(Enum):
+class PromptState(Enum):
     """How far a prompt has come."""
 
     RECEIVED = auto()
@@ -120,7 +120,7 @@ class Stage(Enum):
     STARTED = auto()
 
 
-class Prompt:
+class PromptExecution:
     """One prompt, from its request to its last chunk."""
 
     def __init__(self, handler: PromptHandler, stream: ReplyStream, task: TaskDriver) -> None:
@@ -133,7 +133,7 @@ class Prompt:
         self._writer = ChunkWriter(
             handler.nc.max_payload, translator.how_to_fetch, tool_outputs=handler.settings.tool_outputs
         )
-        self._stage = Stage.RECEIVED
+        self._state = PromptState.RECEIVED
         self._sender: str | None = None
         self._input: Json = {}  # of the next TASK; once that is sent, nothing here holds it
         self._meta: Json = {}
@@ -208,7 +208,7 @@ class Prompt:
         slots = handler.errands if self._translator.is_errand(self._input) else handler.slots
         for _ in range(MAX_QUESTIONS + 1):
             async with slots.hold(self._wait_for_slot, owner=self._sender or "", size=size):
-                if self._stage is Stage.QUEUED:
+                if self._state is PromptState.QUEUED:
                     await self._confirm_caller()
                 # At a shutdown a Neuron in this process knows best what became of the prompt, so it speaks first.
                 ticket.lasts_until(Shutdown.FAREWELL_OVER if self._is_local else Shutdown.GRACE_OVER)
@@ -226,7 +226,7 @@ class Prompt:
         raise BridgeError(f"The agent asked more than {MAX_QUESTIONS} questions")
 
     async def _wait_for_slot(self, granted: asyncio.Future[bool] | None) -> None:
-        self._stage = Stage.QUEUED
+        self._state = PromptState.QUEUED
         await self._stream.send(self._writer.event(Queued()))
         while granted and not (await asyncio.wait([granted], timeout=self._stream.tick_s))[0]:
             await self._keep_alive()
@@ -234,7 +234,7 @@ class Prompt:
     async def _run_task(self) -> Ending:
         stream, task, timeout_s = self._stream, self._task, self._settings.run_timeout_s
         CONFIRM_CALLER.set(self._confirm_caller)
-        self._stage = Stage.STARTED
+        self._state = PromptState.STARTED
         await task.send(self._input, self._meta)
         self._input = {}
         until = time.monotonic() + timeout_s + (SPARE_S if self._is_local else 0)
@@ -245,13 +245,13 @@ class Prompt:
             if item:
                 if isinstance(item, Queued | RunStarted):
                     is_waiting = isinstance(item, Queued) and self._writer.handle is None
-                    self._stage = Stage.QUEUED if is_waiting else Stage.STARTED
+                    self._state = PromptState.QUEUED if is_waiting else PromptState.STARTED
                 await stream.send(self._writer.event(item))
             await self._keep_alive()
         raise timed_out(timeout_s)
 
     async def _keep_alive(self) -> None:
-        if self._stage is Stage.QUEUED and not self._stream.intact:
+        if self._state is PromptState.QUEUED and not self._stream.intact:
             await self._confirm_caller()
         await self._stream.keep_alive()
 
@@ -292,7 +292,7 @@ class Prompt:
     async def _give_up(self, error: BridgeError) -> None:
         """Stops what the Neuron may still be doing, unless the caller can come back for it."""
         handle, state, self._input = self._writer.handle, self._task.state, {}
-        if isinstance(error, ShuttingDown) and self._stage is not Stage.STARTED and not handle:
+        if isinstance(error, ShuttingDown) and self._state is not PromptState.STARTED and not handle:
             error = draining()
         if not (self._is_local and state is TraceState.FAILED):  # that Neuron has told of it
             self._report(error)

@@ -87,6 +87,6 @@ class Rivals:
 
     def _claim(self, data: bytes) -> Claim:
         beat = _Beat.model_validate_json(data)
-        if self._is_session:  # one that drains still has the session's turn, and is soon gone
+        if self._is_session:  # a host that drains still holds the session, and is soon gone
             return Claim(beat.instance_id, beat.serving_since, beat.can_work or beat.draining)
         return Claim(beat.store, beat.store_created, beat.can_work, beat.draining)

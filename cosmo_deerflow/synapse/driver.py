@@ -227,7 +227,7 @@ class TaskDriver:
         return None if self.lost_signals and isinstance(event, Text) else event
 
     async def _wait(self, timeout_s: float) -> None:
-        """May return early: a timer for each token would cost more than an idle turn now and then."""
+        """Waits for a signal. It may return early, since a timer for each token costs more than a needless wake-up."""
         loop = asyncio.get_running_loop()
         if self._timer is None or self._timer_at > time.monotonic() + timeout_s:
             self.close()

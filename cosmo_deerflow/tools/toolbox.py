@@ -88,22 +88,22 @@ class _Call:
         self.name = name
         self.thread_id = thread_id
         self.tool = tool
-        self.turns: asyncio.Queue[str | _Question | BridgeError] = asyncio.Queue()
+        self.outcomes: asyncio.Queue[str | _Question | BridgeError] = asyncio.Queue()
 
     async def run(self, target: Target, arguments: Json, origin: Origin) -> None:
-        turn: str | BridgeError = BridgeError("It failed unexpectedly: see the log of the tools server")
+        outcome: str | BridgeError = BridgeError("It failed unexpectedly: see the log of the tools server")
         try:
-            turn = output_text(await target.call(arguments, origin, self._ask))
+            outcome = output_text(await target.call(arguments, origin, self._ask))
         except BridgeError as error:
-            turn = error
+            outcome = error
         finally:
-            self.turns.put_nowait(turn)
+            self.outcomes.put_nowait(outcome)
 
     async def _ask(self, payload: Mapping[str, JsonValue]) -> JsonValue:
         if not self.tool.questions:
             raise BridgeError(f"It asked a question, which this tool may not answer: {payload.get('question')}")
         question = _Question(payload, asyncio.get_running_loop().create_future())
-        self.turns.put_nowait(question)
+        self.outcomes.put_nowait(question)
         try:
             return await asyncio.wait_for(question.answer, QUESTION_S)
         except TimeoutError:
@@ -211,7 +211,7 @@ class Toolbox:
         tool = call.tool
         try:
             async with asyncio.timeout(tool.limit_s):
-                turn = await call.turns.get()
+                outcome = await call.outcomes.get()
         except TimeoutError:
             task.cancel()
             why = "it is absent, failed or is too slow" if tool.effector or tool.engram else "the call was stopped"
@@ -219,13 +219,13 @@ class Toolbox:
         except asyncio.CancelledError:
             task.cancel()
             raise
-        if isinstance(turn, BridgeError):
-            raise turn
-        if isinstance(turn, str):
-            return turn
+        if isinstance(outcome, BridgeError):
+            raise outcome
+        if isinstance(outcome, str):
+            return outcome
         if len(self._open) >= MAX_QUESTIONS:
             self._open.pop(next(iter(self._open)))[1].cancel()
         question_id = f"q_{secrets.token_hex(12)}"
-        self._open[question_id] = call, task, turn
-        turn.answer.add_done_callback(lambda _: self._open.pop(question_id, None))
-        return question_text(call.name, question_id, turn.payload)
+        self._open[question_id] = call, task, outcome
+        outcome.answer.add_done_callback(lambda _: self._open.pop(question_id, None))
+        return question_text(call.name, question_id, outcome.payload)

@@ -256,7 +256,7 @@ async def signed(signing_nats, stack, hosted, owner):
     return expose
 
 
-async def test_waiting_callers_are_served_in_turn_and_one_cannot_fill_the_queue(signed):
+async def test_waiting_callers_are_served_round_robin_and_one_cannot_fill_the_queue(signed):
     caller_of = await signed(max_runs=1, max_queue=3)
     alice, bob = await caller_of("alice"), await caller_of("bob")
     asking = []

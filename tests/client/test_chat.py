@@ -16,12 +16,12 @@ READY = "\x1b[?2004h"  # the editor turns bracketed paste on whenever it starts 
 
 class Person:
     def __init__(self, terminal):
-        self.terminal, self._turns = terminal, 0
+        self.terminal, self._entries = terminal, 0
 
     async def types(self, keys, end="\r"):
-        self._turns += 1
+        self._entries += 1
         try:
-            await until(lambda: self.terminal.raw.count(READY) >= self._turns, 15)
+            await until(lambda: self.terminal.raw.count(READY) >= self._entries, 15)
         except TimeoutError:
             raise AssertionError(f"no prompt for {keys!r} in:\n{self.terminal.screen}") from None
         self.terminal.type(keys + end)

@@ -196,7 +196,7 @@ async def test_the_answer_arrives_once_although_its_host_goes_away(serve, embed_
 @pytest.mark.parametrize("has_queue", [False, True])
 async def test_many_jobs_come_in_the_order_in_which_they_end(serve, standin, has_queue, monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.client.pacer.MAX_FOLLOWED", 2)
-    monkeypatch.setattr("cosmo_deerflow.client.pacer.TURN_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.client.pacer.SLICE_S", 0.1)
     client = await serve(standin, job_queue=f"Q{secrets.token_hex(4)}" if has_queue else None)
     first, second, third = [await client.start("@tokens 600 0.1") for _ in range(3)]
     answered = await client.start("@options", on_question=lambda _: 2)
@@ -342,7 +342,7 @@ async def test_with_job_events_a_queued_job_is_fetched_only_once_it_has_ended(em
         assert (texts, requests.pending_msgs, len(standin.runs)) == ([words(5)] * 150, 150, 150)
 
 
-async def test_in_a_named_session_an_answer_keeps_its_turn(embed_host, connect, standin):
+async def test_in_a_named_session_an_answer_goes_before_a_waiting_prompt(embed_host, connect, standin):
     client = await connect(await embed_host(standin, session="ops"), session="ops")
     asking, heard = await failure(client.run("@options")), []
     other = asyncio.create_task(client.run("@history", on_event=heard.append))

@@ -14,7 +14,7 @@ def name():
     return f"team-{secrets.token_hex(4)}"
 
 
-async def test_callers_share_the_thread_of_that_name_in_turn(gateway, start_host, nats_server, name):
+async def test_callers_share_the_thread_of_that_name_one_at_a_time(gateway, start_host, nats_server, name):
     await start_host(gateway, "--session", name)
     async with calling(nats_server.url) as caller:
         first, second = await asyncio.gather(caller.ask("@tokens 5 0.05"), caller.ask("@history"))

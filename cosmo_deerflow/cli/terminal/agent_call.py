@@ -9,7 +9,7 @@ from pydantic import JsonValue, ValidationError
 from synadia_ai.agents import Attachment, Envelope
 
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, Stage
+from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, CallState
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import ResultFile
@@ -38,7 +38,7 @@ class AgentCall(Call):
     async def run(self) -> End:
         try:
             async with self._agent.prompt(self._with_files()) as self._stream:
-                self.stage = Stage.SENT
+                self.state = CallState.SENT
                 try:
                     return await self._converse(self._stream)
                 except BridgeError:
@@ -54,7 +54,7 @@ class AgentCall(Call):
         return End(outcome="interrupted", reason="The agent was told to stop.")
 
     def left(self) -> End:
-        if self.stage is Stage.UNSENT:
+        if self.state is CallState.UNSENT:
             return End(outcome="interrupted", reason="Nothing was sent.")
         return End(outcome="interrupted", reason="This agent has no way to stop a prompt, so it may go on.")
 

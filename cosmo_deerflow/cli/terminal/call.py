@@ -19,7 +19,7 @@ from cosmo_deerflow.model.questions import Question
 REFUSALS = ("BAD_INPUT", "BAD_SETTING", "SYNADIA_400")
 
 
-class Stage(Enum):
+class CallState(Enum):
     """How far a call has come."""
 
     UNSENT = auto()
@@ -31,7 +31,7 @@ class Call(ABC):
     """One prompt or command, from sending it to its `end` record."""
 
     def __init__(self, output: Output, out_dir: Path) -> None:
-        self.stage = Stage.UNSENT
+        self.state = CallState.UNSENT
         self._output = output
         self._out_dir = out_dir
         self._recorder = Recorder()
@@ -67,8 +67,8 @@ class Call(ABC):
 
     async def _ask(self, question: Question) -> str | None:
         """What the person answers, or None if the question is left open."""
-        self.stage = Stage.ASKING
-        self._recorder.next_turn()
+        self.state = CallState.ASKING
+        self._recorder.restart_text()
         keyboard = self._output.keyboard
         if keyboard:
             keyboard.discard_typed()
@@ -76,5 +76,5 @@ class Call(ABC):
         typed = await interview(question, keyboard) if keyboard else None
         if typed is not None:
             self._output.show(records.Reply(text=typed))
-            self.stage = Stage.SENT
+            self.state = CallState.SENT
         return typed

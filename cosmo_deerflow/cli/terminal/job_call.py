@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, Stage
+from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, CallState
 from cosmo_deerflow.cli.terminal.history import JobEntry, now, state_after
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.peer import Peer
@@ -85,13 +85,13 @@ class JobCall(Call):
     @property
     def running(self) -> Job[JsonValue] | None:
         """The job that this follows, once it has a handle and while it does not ask."""
-        return self._job if self._job and self._job.handle and self.stage is Stage.SENT else None
+        return self._job if self._job and self._job.handle and self.state is CallState.SENT else None
 
     async def stop(self) -> End:
         job = self._job
-        if self.stage is Stage.UNSENT or job is None:
+        if self.state is CallState.UNSENT or job is None:
             return self.left()
-        if self.stage is Stage.ASKING and not self._ends_questions:
+        if self.state is CallState.ASKING and not self._ends_questions:
             return self._end("interrupted", "Its question stays open.", resumable=True)
         try:
             stopped = await job.stop() if job.handle or job.key else None
@@ -107,7 +107,7 @@ class JobCall(Call):
         return self._end("interrupted", "The run is stopped.", stopped.usage)
 
     def left(self) -> End:
-        if self.stage is Stage.UNSENT:
+        if self.state is CallState.UNSENT:
             return End(outcome="interrupted", reason="Nothing was sent.")
         if self._job is None:
             return End(outcome="interrupted", reason="The command was sent, and its reply was not awaited.")
@@ -133,7 +133,7 @@ class JobCall(Call):
             on_event=self._show,
         )
         self._entry = self._history.find(key=request.key) if request.key else None
-        self.stage = Stage.SENT
+        self.state = CallState.SENT
         if not request.detach:
             return await self._converse(job, job.result())
         await job.submit()
@@ -142,7 +142,7 @@ class JobCall(Call):
     def _find(self, ref: JobRef) -> Job[JsonValue]:
         self._entry = self._history.find(ref.handle, ref.key)
         self._job = self._client.job(self._peer.known(ref).handle, key=ref.key, on_event=self._show)
-        self.stage = Stage.SENT
+        self.state = CallState.SENT
         return self._job
 
     async def _answer(self, ref: JobRef, typed: str) -> End:
@@ -205,7 +205,7 @@ class JobCall(Call):
             self._show(events.Status(f"The file {name} was presented, but does not exist"))
 
     async def _command(self, request: Request) -> str:
-        self.stage = Stage.SENT
+        self.state = CallState.SENT
         if isinstance(request, StopRequest):
             return "The run is stopped." if await self._peer.stop(request.job) else "The run had already finished."
         if isinstance(request, DeleteRequest):

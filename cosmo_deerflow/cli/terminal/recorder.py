@@ -20,7 +20,8 @@ class Recorder:
         self._is_open = False  # text goes on the latest message
         self._may_break = False
 
-    def next_turn(self) -> None:
+    def restart_text(self) -> None:
+        """Notes that the text begins again, as it does after a question or a refetch."""
         self.has_text = self._is_open = False
 
     def record(self, event: JobProgress) -> Record | None:
@@ -37,7 +38,7 @@ class Recorder:
                 self._is_open = False
                 return records.Retry()
             case Refetch(reason):
-                self.next_turn()
+                self.restart_text()
                 return records.Refetch(reason=reason)
             case events.Queued():
                 return records.Queued()

@@ -36,7 +36,7 @@ class Start(_Record):
 
 
 class Queued(_Record):
-    """The prompt waits for its turn."""
+    """The prompt waits in a queue."""
 
     type: Literal["queued"] = "queued"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Self
 
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import Stage
+from cosmo_deerflow.cli.terminal.call import CallState
 from cosmo_deerflow.cli.terminal.job_call import JobCall
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.errors import BridgeError
@@ -47,7 +47,7 @@ class Steerer:
         over = asyncio.create_task(self._is_over.wait())
         while not over.done():
             await asyncio.wait([over], timeout=LOOK_S)
-            if self._call.stage is not Stage.ASKING and not self._read() and not over.done():
+            if self._call.state is not CallState.ASKING and not self._read() and not over.done():
                 await self._send()
 
     def _read(self) -> bool:
