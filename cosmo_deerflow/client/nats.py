@@ -1,7 +1,6 @@
 """The way to DeerFlow's Synadia agent."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 
@@ -13,18 +12,17 @@ from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.client import keys
 from cosmo_deerflow.client.transport import OnEvent, follow, other_loop
 from cosmo_deerflow.client.uploads import Upload, attached, inline_bytes, stored
-from cosmo_deerflow.concurrency import SharedCall
-from cosmo_deerflow.errors import BadSetting, BridgeError, Unreachable
+from cosmo_deerflow.errors import BadSetting, BridgeError
 from cosmo_deerflow.model.requests import Request, RunRequest
 from cosmo_deerflow.model.results import Result
 from cosmo_deerflow.settings.agent import slug
 from cosmo_deerflow.settings.common import NatsSettings
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.synadia.commands import write_envelope
+from cosmo_deerflow.synadia.finder import AgentFinder
 from cosmo_deerflow.synadia.remote import CutOff, RemoteAgent
 
 LOCAL_URL = "nats://127.0.0.1:4222"  # where `start --local` listens
-REDISCOVER_S = 60.0  # replicas come and go, and their limits may change
 
 
 def nats_options(settings: NatsSettings) -> NatsSettings:
@@ -47,10 +45,13 @@ class NatsTransport:
         self._reset(None)
 
     def _reset(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        self._loop, self._link = loop, NatsConnection(nats_options(self._settings))
-        self._search = SharedCall(self._find)
-        self._agent: RemoteAgent | None = None
-        self._found_at = 0.0
+        settings = self._settings
+        self._loop, self._link = loop, NatsConnection(nats_options(settings))
+        # Only the owner is left open: a named session is shared, so nobody should land in one unasked.
+        address = f"{settings.agent}.{slug(settings.owner or '') or '*'}.{slug(settings.session or 'default')}"
+        self._finder = AgentFinder(
+            self._link.connect, address, grace_s=settings.caller_grace_s, signer=lambda: self._link.signer, pinned=True
+        )
         self._is_cut_off = False
 
     def _enter_loop(self) -> None:
@@ -67,18 +68,15 @@ class NatsTransport:
 
     async def aclose(self) -> None:
         self._enter_loop()
-        self._is_closed, self._agent = True, None
-        await self._search.cancel()
+        self._is_closed = True
+        await self._finder.aclose()
         await self._link.aclose()
 
     async def agent(self) -> RemoteAgent:
-        """Calls that come together share one search, and its failure."""
         if self._is_closed:
             raise BridgeError("The Client is closed: use it, its jobs and their files within its `async with`")
         self._enter_loop()
-        if self._agent is None or time.monotonic() - self._found_at > REDISCOVER_S:
-            self._agent = await self._search()
-        return self._agent
+        return await self._finder.agent()
 
     async def host(self) -> RemoteAgent:
         agent = await self.agent()
@@ -116,11 +114,12 @@ class NatsTransport:
         return keys.unsigned_key(key, secret), None
 
     async def recover(self) -> bool:
-        if self._agent is None or (self._is_cut_off and not self._link.nc.is_connected):
+        agent = self._finder.known
+        if agent is None or (self._is_cut_off and not self._link.nc.is_connected):
             return False
         self._is_cut_off = False
         with suppress(CutOff):
-            await self._agent.until_connected()
+            await agent.until_connected()
             await self._link.settled()
             return True
         return False
@@ -128,19 +127,3 @@ class NatsTransport:
     async def job_events(self) -> tuple[NatsConnection, str] | None:
         info = (await self.host()).info
         return self._link, f"deerflow.jobs.{info.agent}.{info.owner}"
-
-    async def _find(self) -> RemoteAgent:
-        settings, nc = self._settings, await self._link.connect()
-        # Only the owner is left open: a named session is shared, so nobody should land in one unasked.
-        address = f"{settings.agent}.{slug(settings.owner or '') or '*'}.{slug(settings.session or 'default')}"
-        known = self._agent
-        try:
-            found = await RemoteAgent.find(
-                nc, known.address if known else address, settings.caller_grace_s, self._link.signer
-            )
-        except Unreachable:
-            if known is None:
-                raise
-            found = known  # the request itself will tell
-        self._found_at = time.monotonic()
-        return found

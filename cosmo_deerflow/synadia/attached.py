@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +30,8 @@ from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.keywords import SettingKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synadia.chunks import relayed_error, status_of
-from cosmo_deerflow.synadia.remote import ChunkStream, NoAgent, RemoteAgent, full_address
+from cosmo_deerflow.synadia.finder import AgentFinder
+from cosmo_deerflow.synadia.remote import ChunkStream, RemoteAgent, full_address
 from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, StreamingAxon, TextNeuron, split_keywords
 from cosmo_deerflow.synapse.context import (
     ORIGIN,
@@ -49,7 +49,6 @@ from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_pro
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 
-REDISCOVER_S = 60
 MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_CHARS = 1024, 128 << 20
 _OURS = {*PROMPT_SPELLINGS, "messages", "attachments", "stream", "clarification", "repair", VIA, ORIGIN}
 
@@ -83,14 +82,13 @@ class AttachedAgent(TextNeuron):
         full_address(address)
         self.address = address
         self._settings = settings
-        self._signer = credentials_for(self._settings).signer if sign else None
-        if sign and not self._signer:
+        signer = credentials_for(self._settings).signer if sign else None
+        if sign and not signer:
             raise BadSetting("Signing needs an NKey: set nats_creds, or a nats_context that has creds or an nkey")
         self._nc = nc
         self._connection = NatsConnection(self._settings)
         self._size = size
-        self._agent: RemoteAgent | None = None
-        self._found_at = 0.0
+        self._finder = AgentFinder(self._connect, address, grace_s=settings.run_timeout_s, signer=lambda: signer)
         self._slots = Limiter(self._settings.max_runs, self._settings.max_queue)
         self._work = InFlight()
         self._tasks = BackgroundTasks()
@@ -98,8 +96,7 @@ class AttachedAgent(TextNeuron):
 
     async def find(self) -> RemoteAgent:
         """Discovers the agent anew. Raises if none answers at the address, or several do."""
-        nc = self._nc or await self._connection.connect()
-        return await RemoteAgent.find(nc, self.address, self._settings.run_timeout_s, self._signer)
+        return await self._finder.find()
 
     async def __call__(self, input: Json, context: list[object] | None = None) -> Json:
         task = current_context(self._size)
@@ -132,10 +129,13 @@ class AttachedAgent(TextNeuron):
         for call in list(self._questions):
             self._abandon(call)
         await self._tasks.close(1)
+        await self._finder.aclose()
         await self._connection.aclose()
-        self._agent = None
         self._slots.reopen()
         self._work.reopen()
+
+    async def _connect(self) -> Client:
+        return self._nc or await self._connection.connect()
 
     async def _serve(self, task: TaskContext, input: object, context: object) -> Json:
         if not isinstance(input, dict):
@@ -158,19 +158,14 @@ class AttachedAgent(TextNeuron):
             fields |= {"stream": streams_text, VIA: [*(task.caller.via if task.caller else []), task.trace_id]}
             fields |= task.origin.as_envelope_fields() if task.origin else {}
             envelope = _envelope(_prompt_of(input), input.get("attachments"), fields, context)
-            while True:
-                agent, closing = self._agent, AsyncExitStack()
-                if is_new := agent is None or time.monotonic() - self._found_at > REDISCOVER_S:
-                    agent = self._agent = await self.find()
-                    self._found_at = time.monotonic()
-                assert agent
+
+            async def prompt(agent: RemoteAgent) -> Json:
+                closing = AsyncExitStack()
                 stream = await closing.enter_async_context(agent.prompt(envelope))
                 call = _Call(stream, closing, streams_text, task.finalize)
-                try:
-                    return await self._follow(task, call, input if is_chat else None)
-                except NoAgent:  # nothing was started, and it may be back under another name
-                    if is_new:
-                        raise
+                return await self._follow(task, call, input if is_chat else None)
+
+            return await self._finder.call(prompt)
 
     def _answered(self, task: TaskContext, input: Json, is_chat: bool) -> tuple[_Call | None, Envelope | None]:
         """The call whose question `input` answers, and the answer."""
@@ -198,7 +193,7 @@ class AttachedAgent(TextNeuron):
                 return self._output(call, ending, is_chat=chat is not None)
             return self._ask(task, call, ending, chat)
         except BaseException as error:
-            self._agent = None  # it may have changed, or been replaced
+            self._finder.forget()  # the agent may have changed, or been replaced
             if refusal := call.stream.refusal:
                 raise _relayed(refusal) from None
             if not (self._work.draining or isinstance(error, Unreachable | PartLost)):

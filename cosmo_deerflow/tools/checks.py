@@ -182,7 +182,7 @@ async def _never_asked(payload: Mapping[str, JsonValue]) -> JsonValue:
 async def _check_target(process: Connections, tool: ToolSettings, target: Target) -> None:
     absent = Unreachable(f"The {tool.kind} {tool.target} does not answer in the namespace {process.namespace}")
     if isinstance(target, AgentTarget):
-        await target.find()
+        await target.finder.find()
     elif tool.engram:
         try:
             await asyncio.wait_for(target.call({"text": "doctor", "top_k": 1}, Origin(), _never_asked), WAIT_S)

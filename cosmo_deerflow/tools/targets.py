@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Protocol
 
 from cosmonapse import Dendrite, Directed, Signal, SignalType, Synapse, new_event_id, new_trace_id
@@ -16,7 +17,6 @@ from pydantic_core import from_json
 from synadia_ai.agents import Envelope
 
 from cosmo_deerflow.bus.connection import NatsConnection
-from cosmo_deerflow.concurrency import SharedCall
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import ignore
@@ -24,7 +24,8 @@ from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.tool_calls import marked
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.tools import ToolSettings
-from cosmo_deerflow.synadia.remote import NoAgent, RemoteAgent
+from cosmo_deerflow.synadia.finder import AgentFinder
+from cosmo_deerflow.synadia.remote import RemoteAgent
 from cosmo_deerflow.synapse.context import VIA, Origin
 from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
 from cosmo_deerflow.synapse.registry import subject
@@ -37,7 +38,6 @@ STOP_REASON = "DeerFlow no longer waits for this tool call"
 STOP_S = 2
 RECONNECT_S = 30
 AWAY_S = 60  # that a call waits for a target which is not there
-LOOK_AGAIN_S = 0.5
 PROBE_EVERY_S = 0.25  # so that a Neuron which is restarted at once is known to have lost its call
 
 
@@ -145,17 +145,9 @@ class AgentTarget:
     """A Synadia agent. It is sent a lone `prompt` as it is, and any other arguments as JSON."""
 
     def __init__(self, link: NatsConnection, tool: ToolSettings) -> None:
-        self._link = link
         self._tool = tool
-        self._search = SharedCall(self._find)
-
-    async def find(self) -> RemoteAgent:
-        """Calls at once share one search: every agent answers each, and a burst of them outlasts the wait."""
-        return await self._search()
-
-    async def _find(self) -> RemoteAgent:
-        """Unsigned: a signature would lend the host's identity to every user of DeerFlow."""
-        return await RemoteAgent.find(await self._link.connect(), self._tool.target, RECONNECT_S)
+        # It has no signer, since a signature would lend the host's identity to every user of DeerFlow.
+        self.finder = AgentFinder(link.connect, tool.target, grace_s=RECONNECT_S, keep_s=0)
 
     async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         lone = arguments.get("prompt") if len(arguments) == 1 else None
@@ -165,17 +157,10 @@ class AgentTarget:
         envelope = Envelope.model_validate(
             {"prompt": prompt, VIA: [marked(new_trace_id())], **origin.as_envelope_fields()}
         )
-        until = time.monotonic() + _patience_s(self._tool)
-        while True:
-            try:
-                return await self._prompt(envelope, ask)
-            except NoAgent:
-                if time.monotonic() > until:
-                    raise
-            await asyncio.sleep(LOOK_AGAIN_S)
+        return await self.finder.call(partial(self._prompt, envelope, ask), patience_s=_patience_s(self._tool))
 
-    async def _prompt(self, envelope: Envelope, ask: Ask) -> JsonValue:
-        async with (await self.find()).prompt(envelope) as stream:
+    async def _prompt(self, envelope: Envelope, ask: Ask, agent: RemoteAgent) -> JsonValue:
+        async with agent.prompt(envelope) as stream:
             try:
                 while not isinstance(ending := await stream.follow(ignore), Output):
                     await stream.reply(Envelope(prompt=questions.as_text(await _answer(ending, ask))))

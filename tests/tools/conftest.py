@@ -88,7 +88,7 @@ async def team(shared_nats):
 @pytest.fixture(autouse=True)
 def _little_patience(monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.tools.targets.AWAY_S", 0.5)
-    monkeypatch.setattr("cosmo_deerflow.tools.targets.LOOK_AGAIN_S", 0.1)
+    monkeypatch.setattr("cosmo_deerflow.synadia.finder.LOOK_AGAIN_S", 0.1)
     monkeypatch.setattr("cosmo_deerflow.tools.toolbox.HOLD_S", 3)
     monkeypatch.setattr("cosmo_deerflow.jobs.changes.POLL_S", 0.05)
 
