@@ -1,6 +1,5 @@
 """A Synadia agent as a Neuron. Its open questions live in this process, so run one host for each id."""
 
-import asyncio
 import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -43,13 +42,14 @@ from cosmo_deerflow.synapse.context import (
     with_context,
 )
 from cosmo_deerflow.synapse.inputs import PROMPT_SPELLINGS
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
 from cosmo_deerflow.synapse.outputs import write_error, write_file
 from cosmo_deerflow.synapse.policy import ToolGuard
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_prompt
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 
-MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_CHARS = 1024, 128 << 20
+MAX_OPEN_QUESTION_CHARS = 128 << 20
 _OURS = {*PROMPT_SPELLINGS, "messages", "attachments", "stream", "clarification", "repair", VIA, ORIGIN}
 
 
@@ -63,14 +63,8 @@ class _Call:
     finalize: bool
     shown: int = 0  # the characters of its text that a chat has seen
     chat: list[JsonValue] = field(default_factory=list)  # the history that the chat's next turn will bring
-
-
-@dataclass(frozen=True, slots=True)
-class _Question:
-    """A query that waits. `name` is its trace and its id or text; for a chat, None and the session."""
-
-    name: tuple[str | None, str]
-    expiry: asyncio.TimerHandle
+    # Its latest question's trace, and that question's id or text. In a chat: None, and the session.
+    asked_in: tuple[str | None, str] = None, ""
 
 
 class AttachedAgent(TextNeuron):
@@ -92,7 +86,7 @@ class AttachedAgent(TextNeuron):
         self._slots = Limiter(self._settings.max_runs, self._settings.max_queue)
         self._work = InFlight()
         self._tasks = BackgroundTasks()
-        self._questions: dict[_Call, _Question] = {}
+        self._questions = OpenQuestions[_Call, _Call](self._hang_up, max_size=MAX_OPEN_QUESTION_CHARS)
 
     async def find(self) -> RemoteAgent:
         """Discovers the agent anew. Raises if none answers at the address, or several do."""
@@ -116,8 +110,9 @@ class AttachedAgent(TextNeuron):
         await self.aclose()
 
     def stopped(self, trace_id: str) -> None:
-        for call in [call for call, question in self._questions.items() if question.name[0] == trace_id]:
-            self._abandon(call)
+        for call in self._questions.values():
+            if call.asked_in[0] == trace_id:
+                self._questions.abandon(call)
 
     async def drain(self) -> None:
         self._slots.close()
@@ -126,8 +121,7 @@ class AttachedAgent(TextNeuron):
     async def aclose(self) -> None:
         """Afterwards it can serve again, as when its Dendrite is started a second time."""
         await self.drain()
-        for call in list(self._questions):
-            self._abandon(call)
+        self._questions.abandon_all()
         await self._tasks.close(1)
         await self._finder.aclose()
         await self._connection.aclose()
@@ -149,7 +143,7 @@ class AttachedAgent(TextNeuron):
         call, answer = self._answered(task, input, is_chat)
         async with self._slots.hold(lambda _: task.emit([Queued()]), size=len(str(input))):
             if call and answer:
-                if not self._forget(call):
+                if not self._questions.remove(call):
                     raise _no_question()
                 task.finalize |= call.finalize
                 return await self._follow(task, call, input if is_chat else None, answer)
@@ -170,16 +164,16 @@ class AttachedAgent(TextNeuron):
     def _answered(self, task: TaskContext, input: Json, is_chat: bool) -> tuple[_Call | None, Envelope | None]:
         """The call whose question `input` answers, and the answer."""
         if isinstance(answer := input.get("clarification"), dict):
-            name = task.trace_id, (task.answers or "") if task.asks else str(answer.get("question"))
-            for call in (call for call, question in self._questions.items() if question.name == name):
+            asked_in = task.trace_id, (task.answers or "") if task.asks else str(answer.get("question"))
+            for call in (call for call in self._questions.values() if call.asked_in == asked_in):
                 said = answer.get("answer")
                 return call, _envelope(said if isinstance(said, str) else json.dumps(said), answer.get("attachments"))
             raise _no_question()
         history = told if isinstance(told := input.get("history"), list) else None
-        for call, question in reversed(self._questions.items()) if is_chat else ():
+        for call in reversed(self._questions.values()) if is_chat else ():
             # A stock Axon does not show the session, and all who name none share one: the history tells them apart.
             is_same = history is None or (history and call.chat[-len(history) :] == history)
-            if question.name == (None, task.context_ref or "") and is_same:
+            if call.asked_in == (None, task.context_ref or "") and is_same:
                 return call, _envelope(input["message"], input.get("attachments"))
         return None, None
 
@@ -241,7 +235,7 @@ class AttachedAgent(TextNeuron):
                 {"role": "assistant", "content": shown},
             ]
             call.shown, call.chat = len(text), (told if isinstance(told := chat.get("history"), list) else []) + turn
-            self._remember(call, (None, task.context_ref or ""))
+            self._keep_open(call, (None, task.context_ref or ""))
             meta: Json = {"agent": self.address, "artifacts": context.get("attachments", []), IS_QUESTION: True}
             return {"response": shown, "meta": meta}
         context = {
@@ -250,24 +244,15 @@ class AttachedAgent(TextNeuron):
             "response_schema": {"type": "string", "minLength": 1},
             **({"permission": asked.payload} if isinstance(asked, Permission) else {}),
         }
-        self._remember(call, (task.trace_id, task.asks or query.prompt))
+        self._keep_open(call, (task.trace_id, task.asks or query.prompt))
         return {"__clarification__": True, "question": query.prompt, "context": context}
 
-    def _remember(self, call: _Call, name: tuple[str | None, str]) -> None:
-        expiry = asyncio.get_running_loop().call_later(self._settings.query_timeout_s, self._abandon, call)
-        self._questions[call] = _Question(name, expiry)
-        while len(self._questions) > MAX_OPEN_QUESTIONS or (
-            sum(one.stream.reader.size + len(str(one.chat)) for one in self._questions) > MAX_OPEN_QUESTION_CHARS
-        ):
-            self._abandon(next(iter(self._questions)))
+    def _keep_open(self, call: _Call, asked_in: tuple[str | None, str]) -> None:
+        call.asked_in = asked_in
+        size = call.stream.reader.size + len(str(call.chat))
+        self._questions.add(call, call, size=size, timeout_s=self._settings.query_timeout_s)
 
-    def _forget(self, call: _Call) -> bool:
-        if question := self._questions.pop(call, None):
-            question.expiry.cancel()
-        return question is not None
-
-    def _abandon(self, call: _Call) -> None:
-        self._forget(call)
+    def _hang_up(self, call: _Call) -> None:
         self._tasks.spawn(call.closing.aclose())
 
 

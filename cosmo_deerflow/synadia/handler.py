@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
@@ -24,6 +23,7 @@ from cosmo_deerflow.synadia.sdk import IncomingPrompt
 from cosmo_deerflow.synadia.stream import CallerGone, ReplyStream, ReplyStreams
 from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, Origin, SynadiaMeta
 from cosmo_deerflow.synapse.driver import NeuronClient, TaskDriver, TraceState
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
 from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
 
 log = logging.getLogger(__name__)
@@ -31,41 +31,14 @@ log = logging.getLogger(__name__)
 MAX_VIA = 16
 MAX_QUESTIONS = 100  # of one prompt
 MAX_TRIES = 3  # to get a usable reply to one question
-MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_BYTES = 1024, 64 << 20
 MAX_ERRANDS = 256
 # A Neuron in this process has its own limits, which are the ones that callers should meet. Ours lie beyond
 # them, to leave room for those who only follow a job, and so that the side that cancels a run reports it.
 SPARE_PROMPTS, SPARE_S, SPARE_DRAIN_S = 4096, 300, 0.2
 
 
-class OpenQuestions:
-    """The queries that wait for a reply. Past the bounds, the caller with the most loses its oldest."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, dict[ReplyStream, int]] = {}
-
-    @contextmanager
-    def hold(self, owner: str, stream: ReplyStream, size: int) -> Iterator[None]:
-        self._waiting.setdefault(owner, {})[stream] = size
-        while sum(map(len, self._waiting.values())) > MAX_OPEN_QUESTIONS:
-            self._evict(len)
-        while sum(sum(sizes.values()) for sizes in self._waiting.values()) > MAX_OPEN_QUESTION_BYTES:
-            self._evict(lambda sizes: sum(sizes.values()))
-        try:
-            yield
-        finally:
-            self._drop(owner, stream)
-
-    def _evict(self, load: Callable[[dict[ReplyStream, int]], int]) -> None:
-        owner = max(self._waiting, key=lambda name: load(self._waiting[name]))
-        stream = next(iter(self._waiting[owner]))
-        self._drop(owner, stream)
-        stream.interrupt(TimedOut("The question timed out early: too many others wait for a reply"))
-
-    def _drop(self, owner: str, stream: ReplyStream) -> None:
-        self._waiting.get(owner, {}).pop(stream, None)
-        if not self._waiting.get(owner):
-            self._waiting.pop(owner, None)
+def _time_out_early(stream: ReplyStream) -> None:
+    stream.interrupt(TimedOut("The question timed out early: too many others wait for a reply"))
 
 
 class PromptHandler:
@@ -82,7 +55,7 @@ class PromptHandler:
         runs, queue = settings.max_runs, settings.max_queue
         self.slots = Limiter(runs + queue + SPARE_PROMPTS, 1024, "prompts") if neuron.is_local else Limiter(runs, queue)
         self.errands = Limiter(MAX_ERRANDS, SPARE_PROMPTS, "requests")
-        self.questions = OpenQuestions()
+        self.questions = OpenQuestions[ReplyStream, ReplyStream](_time_out_early)
         self.work = InFlight()
         self._streams = ReplyStreams(nc, settings.caller_grace_s)
 
@@ -222,7 +195,12 @@ class PromptExecution:
                 return
             ticket.lasts_until(Shutdown.GRACE_OVER)
             ending = _without_files(ending)
-            size = await self._ask(ending)
+            held = len(str(ending.payload)) + self._writer.size
+            handler.questions.add(self._stream, self._stream, owner=self._sender or "", size=held)
+            try:
+                size = await self._ask(ending)
+            finally:
+                handler.questions.remove(self._stream)
         raise BridgeError(f"The agent asked more than {MAX_QUESTIONS} questions")
 
     async def _wait_for_slot(self, granted: asyncio.Future[bool] | None) -> None:
@@ -267,26 +245,23 @@ class PromptExecution:
         question = questions.from_payload(payload)
         text = permission_text(asked) if isinstance(asked, Permission) else questions.render(question)
         problem, attachments = "", Json()
-        with self._handler.questions.hold(self._sender or "", self._stream, len(str(payload)) + self._writer.size):
-            for _ in range(MAX_TRIES):
-                query = partial(self._writer.query, problem + text, context.get("attachments"))
-                data = await self._stream.ask(query, self._settings.query_timeout_s)
-                try:
-                    envelope = _as_envelope(data)
-                    attachments = _checked_files(envelope) or attachments
-                    said = (
-                        "(see the attached files)" if attachments and not envelope.prompt.strip() else envelope.prompt
-                    )
-                    if isinstance(asked, Permission):
-                        granted = said.strip().rstrip(".!").casefold() in questions.YES
-                        self._input = {"permission": {"action": payload.get("action"), "granted": granted}}
-                    else:
-                        answer = {"answer": questions.read_answer(question, said, numbered=True)} | attachments
-                        ids = {name: context[name] for name in ("handle", "run_id") if name in context}
-                        self._input = {"clarification": {"question": payload.get("question")} | answer | ids}
-                    return len(data)
-                except BadInput as error:
-                    problem = f"{error}.\n\n"
+        for _ in range(MAX_TRIES):
+            query = partial(self._writer.query, problem + text, context.get("attachments"))
+            data = await self._stream.ask(query, self._settings.query_timeout_s)
+            try:
+                envelope = _as_envelope(data)
+                attachments = _checked_files(envelope) or attachments
+                said = "(see the attached files)" if attachments and not envelope.prompt.strip() else envelope.prompt
+                if isinstance(asked, Permission):
+                    granted = said.strip().rstrip(".!").casefold() in questions.YES
+                    self._input = {"permission": {"action": payload.get("action"), "granted": granted}}
+                else:
+                    answer = {"answer": questions.read_answer(question, said, numbered=True)} | attachments
+                    ids = {name: context[name] for name in ("handle", "run_id") if name in context}
+                    self._input = {"clarification": {"question": payload.get("question")} | answer | ids}
+                return len(data)
+            except BadInput as error:
+                problem = f"{error}.\n\n"
         raise BadInput(f"No usable reply in {MAX_TRIES} tries. {problem}")
 
     async def _give_up(self, error: BridgeError) -> None:

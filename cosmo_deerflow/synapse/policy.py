@@ -1,7 +1,6 @@
 """What a Glia card needs of a Neuron that calls its own tools, and of an Axon whose escalation is granted."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,9 +14,9 @@ from cosmo_deerflow.model.events import Event, RunStarted, ToolCall, ignore
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import JobRef, Request, RequestContext, ResultRequest, StopRequest
 from cosmo_deerflow.model.results import Answer, Detached, Result
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
 from cosmo_deerflow.usage import Usage
 
-MAX_ESCALATIONS, MAX_ESCALATION_BYTES = 1024, 64 << 20
 OVERTAKEN_S = 1  # how long a grant waits for its PERMISSION, which NATS may deliver after it
 _TOOL_SIGNALS = {SignalType.TOOL_CALL, SignalType.TOOL_RESULT}
 
@@ -135,7 +134,6 @@ class _Escalation:
     """One PERMISSION that waits for its decision."""
 
     context: Json
-    size: int
     decided_by: str | None = None  # the id of the first follow-up TASK
 
 
@@ -144,7 +142,7 @@ class Escalations:
 
     def __init__(self, neuron_id: str) -> None:
         self._neuron_id = neuron_id
-        self._open: OrderedDict[str, _Escalation] = OrderedDict()
+        self._open = OpenQuestions[str, _Escalation]()
 
     def __contains__(self, permission_id: object) -> bool:
         return permission_id in self._open
@@ -156,11 +154,8 @@ class Escalations:
                 escalation.decided_by = escalation.decided_by or signal.id
         elif signal.directed and signal.directed.id == self._neuron_id and signal.id not in self._open:
             context = signal.payload.get("context")
-            self._open[signal.id] = _Escalation(context if isinstance(context, dict) else {}, len(str(context)))
-            while (
-                len(self._open) > MAX_ESCALATIONS or sum(one.size for one in self._open.values()) > MAX_ESCALATION_BYTES
-            ):
-                self._open.popitem(last=False)
+            escalation = _Escalation(context if isinstance(context, dict) else {})
+            self._open.add(signal.id, escalation, size=len(str(context)))
 
     async def take(self, follow_up: Signal) -> Json:
         """The context of the PERMISSION that `follow_up` decides. Only the first decision counts."""
@@ -172,7 +167,8 @@ class Escalations:
             raise NotFound("No such request for permission: it was decided, or asked before this host started").then(
                 "Send the TASK again"
             )
-        context, escalation.context, escalation.size = escalation.context, {}, 0
+        context, escalation.context = escalation.context, {}
+        self._open.resize(follow_up.parent_id or "", 0)  # it stays in the table, so that a second decision is refused
         return context
 
 

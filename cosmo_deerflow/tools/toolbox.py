@@ -19,6 +19,7 @@ from cosmo_deerflow.model.tool_calls import UNANSWERED
 from cosmo_deerflow.schemas import read_arguments
 from cosmo_deerflow.settings.tools import ANSWER_TOOL, ToolSettings
 from cosmo_deerflow.synapse.context import Origin
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
 from cosmo_deerflow.tools.askers import Asker, Askers
 from cosmo_deerflow.tools.targets import Target
 from cosmo_deerflow.tools.text import output_text, question_text
@@ -26,7 +27,6 @@ from cosmo_deerflow.tools.text import output_text, question_text
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 256  # of one tool at once
-MAX_QUESTIONS = 1024  # open at once; the oldest gives way
 QUESTION_S = 3600
 # That a job which is failing for a required tool has to cancel its run, even if it must first be adopted. It is
 # short, since DeerFlow cancels a subagent only once its call has returned.
@@ -75,14 +75,17 @@ def definitions(tools: Mapping[str, ToolSettings]) -> dict[str, Definition]:
 
 @dataclass(frozen=True, slots=True)
 class _Question:
-    """What a call waits to be told."""
+    """What a call asks the model, and the future on which it waits for the answer."""
 
+    call: "_Call"
     payload: Mapping[str, JsonValue]
     answer: asyncio.Future[JsonValue]
 
 
 class _Call:
     """One call of a tool. It outlives the MCP request that began it while its question is open."""
+
+    task: asyncio.Task[None]  # which `run`s it
 
     def __init__(self, name: str, tool: ToolSettings, thread_id: str | None) -> None:
         self.name = name
@@ -102,12 +105,9 @@ class _Call:
     async def _ask(self, payload: Mapping[str, JsonValue]) -> JsonValue:
         if not self.tool.questions:
             raise BridgeError(f"It asked a question, which this tool may not answer: {payload.get('question')}")
-        question = _Question(payload, asyncio.get_running_loop().create_future())
+        question = _Question(self, payload, asyncio.get_running_loop().create_future())
         self.outcomes.put_nowait(question)
-        try:
-            return await asyncio.wait_for(question.answer, QUESTION_S)
-        except TimeoutError:
-            raise TimedOut("The question was not answered in time") from None
+        return await question.answer
 
 
 def _no_question() -> NotFound:
@@ -126,7 +126,7 @@ class Toolbox:
         self._targets = targets
         self._askers = askers
         self._running = dict.fromkeys(self.definitions, 0)
-        self._open: dict[str, tuple[_Call, asyncio.Task[None], _Question]] = {}
+        self._questions = OpenQuestions[str, _Question](lambda question: question.call.task.cancel())
         self._work = InFlight()
         self._tasks = BackgroundTasks()
 
@@ -155,10 +155,10 @@ class Toolbox:
 
     def _source(self, name: str, arguments: Json, thread_id: str | None) -> str:
         """The tool whose result a call gives. A question is answered only from the thread that it was put to."""
-        asked = self._open.get(str(arguments.get("question_id")).strip()) if name == ANSWER_TOOL else None
-        if asked and asked[0].thread_id != thread_id:
+        asked = self._questions.get(str(arguments.get("question_id")).strip()) if name == ANSWER_TOOL else None
+        if asked and asked.call.thread_id != thread_id:
             raise _no_question()
-        return asked[0].name if asked else name
+        return asked.call.name if asked else name
 
     async def _recorded(self, name: str, arguments: Json, source: str, asker: Asker, thread_id: str | None) -> str:
         try:
@@ -183,49 +183,47 @@ class Toolbox:
                     raise BadInput(f"Bad arguments: {meant.problem}")
                 assert isinstance(meant.value, dict)
                 if name == ANSWER_TOOL:
-                    return await self._follow(*self._answer(meant.value))
+                    return await self._follow(self._answer(meant.value))
                 call = _Call(name, self._tools[name], thread_id)
-                return await self._follow(call, self._tasks.spawn(call.run(self._targets[name], meant.value, origin)))
+                call.task = self._tasks.spawn(call.run(self._targets[name], meant.value, origin))
+                return await self._follow(call)
         finally:
             self._running[name] -= 1
 
     async def aclose(self, grace_s: float) -> None:
         await self._work.drain(grace_s)
-        for _, task, _ in self._open.values():
-            task.cancel()
+        self._questions.abandon_all()
         await self._tasks.close(3)  # for their STOPs
 
-    def _answer(self, arguments: Json) -> tuple[_Call, asyncio.Task[None]]:
-        question_id = str(arguments["question_id"]).strip()
-        call, task, question = self._open.get(question_id, (None, None, None))
-        if not (call and task and question) or question.answer.done():
+    def _answer(self, arguments: Json) -> _Call:
+        question = self._questions.get(str(arguments["question_id"]).strip())
+        if question is None or question.answer.done():
             raise _no_question()
         asked = questions.from_payload(dict(question.payload))
         # An agent reads the reply itself, and would take an option such as `2` for a number again.
         text = arguments["answer"]
         answer = questions.read_answer(asked, text, numbered=True)
-        question.answer.set_result(text if call.tool.agent else answer)
-        return call, task
+        question.answer.set_result(text if question.call.tool.agent else answer)
+        return question.call
 
-    async def _follow(self, call: _Call, task: asyncio.Task[None]) -> str:
+    async def _follow(self, call: _Call) -> str:
+        """Waits for the call's result, or for its next question."""
         tool = call.tool
         try:
             async with asyncio.timeout(tool.limit_s):
                 outcome = await call.outcomes.get()
         except TimeoutError:
-            task.cancel()
+            call.task.cancel()
             why = "it is absent, failed or is too slow" if tool.effector or tool.engram else "the call was stopped"
             raise TimedOut(f"No answer from the {tool.kind} {tool.target} in {tool.limit_s:g} s: {why}") from None
         except asyncio.CancelledError:
-            task.cancel()
+            call.task.cancel()
             raise
         if isinstance(outcome, BridgeError):
             raise outcome
         if isinstance(outcome, str):
             return outcome
-        if len(self._open) >= MAX_QUESTIONS:
-            self._open.pop(next(iter(self._open)))[1].cancel()
         question_id = f"q_{secrets.token_hex(12)}"
-        self._open[question_id] = call, task, outcome
-        outcome.answer.add_done_callback(lambda _: self._open.pop(question_id, None))
+        self._questions.add(question_id, outcome, timeout_s=QUESTION_S)
+        outcome.answer.add_done_callback(lambda _: self._questions.remove(question_id))
         return question_text(call.name, question_id, outcome.payload)

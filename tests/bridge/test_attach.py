@@ -10,7 +10,6 @@ from synadia_ai.agent_service import AgentService, RequestRejectedError
 from synadia_ai.agents import Envelope, ResponseChunk, StatusChunk
 
 from cosmo_deerflow import BridgeError, SynadiaAxon, SynadiaNeuron
-from cosmo_deerflow.synadia import attached as attaching
 from cosmo_deerflow.synadia import remote
 from tests.harness.callers import attached, code_of, dispatch, inline, orchestrating, output_of, until
 from tests.harness.processes import cli
@@ -135,7 +134,7 @@ async def test_a_silent_agent_is_awaited_and_a_vanished_one_is_a_recoverable_err
 
 
 async def test_unanswered_questions_hold_no_slot_and_the_oldest_gives_way(bot_axon, hosted, monkeypatch):
-    monkeypatch.setattr(attaching, "MAX_OPEN_QUESTIONS", 3)
+    monkeypatch.setattr("cosmo_deerflow.synapse.open_questions.MAX_OPEN_QUESTIONS", 3)
     bot = await hosted(bot_axon(max_runs=1, max_queue=0))
     asked = [await dispatch(bot, "bot", prompt="ask") for _ in range(4)]
     assert output_of(await dispatch(bot, "bot", prompt="retry"))["response"] == "final"

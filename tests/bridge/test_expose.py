@@ -12,7 +12,6 @@ import pytest
 from cosmonapse import Axon, Dendrite, Neuron, connect_synapse
 
 from cosmo_deerflow import BridgeError, DeerFlowAxon, SynadiaDendrite
-from cosmo_deerflow.synadia import handler
 from cosmo_deerflow.synadia.commands import PassThrough
 from cosmo_deerflow.synapse import liveness
 from tests.harness.callers import attached, calling, until, unwrapped, words
@@ -215,7 +214,7 @@ async def test_an_adapter_that_is_started_again_serves_again(expose):
 
 
 async def test_unanswered_questions_hold_no_slot_and_the_oldest_gives_way(expose, monkeypatch):
-    monkeypatch.setattr(handler, "MAX_OPEN_QUESTIONS", 3)
+    monkeypatch.setattr("cosmo_deerflow.synapse.open_questions.MAX_OPEN_QUESTIONS", 3)
     caller, waiting = await expose(picky, max_runs=1, max_queue=0), []
     for _ in range(3):
         waiting.append(caller.begin("shirt"))

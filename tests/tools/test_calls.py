@@ -101,9 +101,11 @@ async def test_each_agents_question_gets_its_own_answer(server):
     assert await server.text("answer_question", question_id=id_in(first), answer="Chad") == "law of Chad"
 
 
-@pytest.mark.parametrize(("limit", "value"), [("QUESTION_S", 0.05), ("MAX_QUESTIONS", 1)])
+@pytest.mark.parametrize(
+    ("limit", "value"), [("tools.toolbox.QUESTION_S", 0.05), ("synapse.open_questions.MAX_OPEN_QUESTIONS", 1)]
+)
 async def test_a_question_that_expires_or_gives_way_is_stopped(server, team, monkeypatch, limit, value):
-    monkeypatch.setattr(toolbox, limit, value)
+    monkeypatch.setattr(f"cosmo_deerflow.{limit}", value)
     first = await server.text("helper", prompt="ask")
     await server.text("helper", prompt="ask")
     await until(lambda: team.stops)
