@@ -29,7 +29,7 @@ from cosmo_deerflow.errors import (
     first_problem,
 )
 from cosmo_deerflow.model.files import File
-from cosmo_deerflow.model.questions import Question
+from cosmo_deerflow.model.questions import Question, converse
 from cosmo_deerflow.model.requests import (
     DeleteRequest,
     Reply,
@@ -93,11 +93,15 @@ class Watcher:
 
 
 class Job(Generic[T]):
-    """One job. Leaving or cancelling a call here ends only the watching: `stop` ends the job."""
+    """One job. Leaving or cancelling a call here ends only the watching: `stop` ends the job.
+
+    If `on_input_required` is set, it gets each InputRequired before that is raised, and may answer it instead.
+    """
 
     def __init__(
         self, follower: Follower, watcher: Watcher, output: TypeAdapter[T] | None, unsent: UnsentRequest | None = None
     ) -> None:
+        self.on_input_required: Callable[[InputRequired], Awaitable[ReplyValue | None]] | None = None
         self._follower = follower
         self._watcher = watcher
         self._output = output
@@ -247,19 +251,29 @@ class Job(Generic[T]):
         return expect(Answer, await (watcher.pacer.follow(self.id, fetch) if watcher.pacer else fetch()))
 
     async def _finish(self, turn: Answer, watcher: Watcher) -> JobResult[T]:
-        for asked in itertools.count():
-            self._latest = turn
-            if turn.question is None:
-                break
-            reply = watcher.on_question(turn.question) if watcher.on_question and asked < MAX_QUESTIONS else None
-            answer = await reply if inspect.isawaitable(reply) else reply
-            if answer is None:
-                raise InputRequired(self, turn.question, self._result(turn, None), turn.ids.run_id)
-            turn = await self._reply(watcher, answer)
+        """Takes the job from `turn`, through its questions, to its checked result."""
+        asked = itertools.count()
+
+        async def ask(asking: InputRequired) -> ReplyValue | None:
+            said = watcher.on_question(asking.question) if watcher.on_question and next(asked) < MAX_QUESTIONS else None
+            answer = await said if inspect.isawaitable(said) else said
+            return await self.on_input_required(asking) if answer is None and self.on_input_required else answer
+
+        async def send(_: InputRequired, answer: ReplyValue) -> Answer:
+            self._latest = await self._reply(watcher, answer)
+            return self._latest
+
+        self._latest = turn
+        turn = await converse(turn, question_in=self._question_in, ask=ask, send=send)
+        if asking := self._question_in(turn):
+            raise asking
         try:
             return self._result(turn, cast(T, typed.validated(self._output, turn.data)))
         except ValidationError as error:  # such as a validator of the type's own, which no schema can tell
             return await self._repaired(turn, error, watcher)
+
+    def _question_in(self, turn: Answer) -> InputRequired | None:
+        return InputRequired(self, turn.question, self._result(turn, None), turn.ids.run_id) if turn.question else None
 
     async def _reply(
         self, watcher: Watcher, answer: ReplyValue, run_id: str | None = None, files: Iterable[FileInput] = ()

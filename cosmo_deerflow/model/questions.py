@@ -1,10 +1,10 @@
-"""A question, as JSON and as text, and a reply as its answer."""
+"""A question as JSON and as text, a reply as its answer, and the loop of asking and answering."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 from pydantic_core import from_json
@@ -12,6 +12,9 @@ from pydantic_core import from_json
 from cosmo_deerflow.errors import BadInput, quoted
 from cosmo_deerflow.model.json_object import Json
 
+T = TypeVar("T")
+Q = TypeVar("Q")
+A = TypeVar("A")
 FieldType = Literal["text", "textarea", "number", "select", "multi_select", "checkbox", "date"]
 
 
@@ -209,3 +212,20 @@ def as_text(answer: JsonValue) -> str:
 def unanswered_note(asked: Iterable[str]) -> str:
     """What follows an answer whose model asked these, and was not stopped for a reply."""
     return "".join(f"\n\n[The model asked this, and went on without your reply: {question}]" for question in asked)
+
+
+async def converse(
+    turn: T,
+    *,
+    question_in: Callable[[T], Q | None],
+    ask: Callable[[Q], Awaitable[A | None]],
+    send: Callable[[Q, A], Awaitable[T]],
+) -> T:
+    """Answers an agent's questions, beginning with that of `turn`, and gives the last turn.
+
+    `ask` gets the answer from a person, a model or a program, and `send` gives it to the agent and waits for the
+    next turn to end. The last turn has no question, or one that `ask` left open by returning None.
+    """
+    while (question := question_in(turn)) is not None and (answer := await ask(question)) is not None:
+        turn = await send(question, answer)
+    return turn

@@ -46,7 +46,7 @@ from cosmo_deerflow.synapse.open_questions import OpenQuestions
 from cosmo_deerflow.synapse.outputs import write_error, write_file
 from cosmo_deerflow.synapse.policy import ToolGuard
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_prompt
-from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
+from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, context_of
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 
 MAX_OPEN_QUESTION_CHARS = 128 << 20
@@ -64,7 +64,7 @@ class _Call:
     shown: int = 0  # the characters of its text that a chat has seen
     chat: list[JsonValue] = field(default_factory=list)  # the history that the chat's next turn will bring
     # Its latest question's trace, and that question's id or text. In a chat: None, and the session.
-    asked_in: tuple[str | None, str] = None, ""
+    question_name: tuple[str | None, str] = None, ""
 
 
 class AttachedAgent(TextNeuron):
@@ -111,7 +111,7 @@ class AttachedAgent(TextNeuron):
 
     def stopped(self, trace_id: str) -> None:
         for call in self._questions.values():
-            if call.asked_in[0] == trace_id:
+            if call.question_name[0] == trace_id:
                 self._questions.abandon(call)
 
     async def drain(self) -> None:
@@ -164,8 +164,8 @@ class AttachedAgent(TextNeuron):
     def _answered(self, task: TaskContext, input: Json, is_chat: bool) -> tuple[_Call | None, Envelope | None]:
         """The call whose question `input` answers, and the answer."""
         if isinstance(answer := input.get("clarification"), dict):
-            asked_in = task.trace_id, (task.answers or "") if task.asks else str(answer.get("question"))
-            for call in (call for call in self._questions.values() if call.asked_in == asked_in):
+            question_name = task.trace_id, (task.answers or "") if task.asks else str(answer.get("question"))
+            for call in (call for call in self._questions.values() if call.question_name == question_name):
                 said = answer.get("answer")
                 return call, _envelope(said if isinstance(said, str) else json.dumps(said), answer.get("attachments"))
             raise _no_question()
@@ -173,7 +173,7 @@ class AttachedAgent(TextNeuron):
         for call in reversed(self._questions.values()) if is_chat else ():
             # A stock Axon does not show the session, and all who name none share one: the history tells them apart.
             is_same = history is None or (history and call.chat[-len(history) :] == history)
-            if call.asked_in == (None, task.context_ref or "") and is_same:
+            if call.question_name == (None, task.context_ref or "") and is_same:
                 return call, _envelope(input["message"], input.get("attachments"))
         return None, None
 
@@ -222,11 +222,11 @@ class AttachedAgent(TextNeuron):
             output = output | {"response": text + files_note(names)}
         return output | {"meta": meta | {"agent": self.address, "artifacts": artifacts}}
 
-    def _ask(self, task: TaskContext, call: _Call, asked: Clarification | Permission, chat: Json | None) -> Json:
+    def _ask(self, task: TaskContext, call: _Call, asked: Asked, chat: Json | None) -> Json:
         query, text = call.stream.query, call.stream.reader.text
         if query is None:
             raise BridgeError("The agent ended its reply with a question that it does not wait for")
-        context = known if isinstance(known := asked.payload.get("context"), dict) else {}
+        context = context_of(asked)
         if chat is not None:  # a ChatReceptor would show a CLARIFICATION as raw JSON
             names = [attachment.filename for attachment in query.attachments or []]
             shown = MESSAGE_SEPARATOR.join(filter(None, [text[call.shown :].strip(), query.prompt])) + files_note(names)
@@ -247,8 +247,8 @@ class AttachedAgent(TextNeuron):
         self._keep_open(call, (task.trace_id, task.asks or query.prompt))
         return {"__clarification__": True, "question": query.prompt, "context": context}
 
-    def _keep_open(self, call: _Call, asked_in: tuple[str | None, str]) -> None:
-        call.asked_in = asked_in
+    def _keep_open(self, call: _Call, question_name: tuple[str | None, str]) -> None:
+        call.question_name = question_name
         size = call.stream.reader.size + len(str(call.chat))
         self._questions.add(call, call, size=size, timeout_s=self._settings.query_timeout_s)
 

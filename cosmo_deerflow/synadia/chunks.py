@@ -23,7 +23,7 @@ from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.steering import StopReason, early_note
 from cosmo_deerflow.synapse.outputs import write_file
-from cosmo_deerflow.synapse.signals import Clarification, Permission
+from cosmo_deerflow.synapse.signals import Asked, Clarification, Permission, context_of
 from cosmo_deerflow.usage import Usage
 
 ACK = to_json({"type": "status", "data": "ack"})
@@ -189,15 +189,11 @@ class ChunkWriter:
         more = {name: value for name, value in (("meta", meta), ("attached", attached)) if value}
         yield from self._summary(summary | hoisted | more)
 
-    def question(self, asked: Clarification | Permission) -> Iterator[Frame]:
+    def question(self, asked: Asked) -> Iterator[Frame]:
         """All of a question but its `query`: the files so far, and its structure."""
-        context, attached = asked.payload.get("context"), list[int]()
+        question, context, attached = question_of(asked), context_of(asked), list[int]()
         if isinstance(asked, Permission):  # its context may hold the very output that a policy holds back
-            shown = {name: value for name, value in asked.payload.items() if name != "context"}
-            question, context = questions.Question(permission_text(asked)), {"permission": shown}
-        else:
-            question = questions.from_payload(asked.payload)
-            context = context if isinstance(context, dict) else {}
+            context = {"permission": {name: value for name, value in asked.payload.items() if name != "context"}}
         yield from self._files(context, attached)
         rest = {name: context[name] for name in COUNTS if name in context} | self._counted(context)
         rest.pop("attachments", None)  # they go with the query
@@ -339,10 +335,14 @@ def relayed_error(status: int, message: str) -> errors.BridgeError:
     return errors.error_for(f"SYNADIA_{status}", message, status in (409, 429))
 
 
-def permission_text(asked: Permission) -> str:
+def question_of(asked: Asked) -> questions.Question:
+    """What a caller is asked. A request for permission becomes a question to answer with yes or no."""
     payload = asked.payload
+    if isinstance(asked, Clarification):
+        return questions.from_payload(payload)
     details = [f"{key.capitalize()}: {payload[key]}" for key in ("reason", "scope") if payload.get(key)]
-    return "\n".join([f"Permission needed: {payload.get('action')}", *details, "Reply yes to allow it."])
+    lines = [f"Permission needed: {payload.get('action')}", *details, "Reply yes to allow it."]
+    return questions.Question("\n".join(lines))
 
 
 def _json_text(value: JsonValue) -> str:

@@ -17,14 +17,14 @@ from cosmo_deerflow.model import files, questions
 from cosmo_deerflow.model.events import Queued, RunStarted
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.agent import AgentSettings, size_as_text, size_in_bytes
-from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, permission_text
+from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, question_of
 from cosmo_deerflow.synadia.commands import INPUT, Translator
 from cosmo_deerflow.synadia.sdk import IncomingPrompt
 from cosmo_deerflow.synadia.stream import CallerGone, ReplyStream, ReplyStreams
 from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, Origin, SynadiaMeta
 from cosmo_deerflow.synapse.driver import NeuronClient, TaskDriver, TraceState
 from cosmo_deerflow.synapse.open_questions import OpenQuestions
-from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
+from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, context_of
 
 log = logging.getLogger(__name__)
 
@@ -238,12 +238,10 @@ class PromptExecution:
         if not await self._stream.is_heard():
             raise Overloaded("The caller was away while the prompt waited, so nothing was started: send it again")
 
-    async def _ask(self, asked: Clarification | Permission) -> int:
+    async def _ask(self, asked: Asked) -> int:
         """Makes the follow-up TASK's input, and returns its size. Asks again after a reply that cannot be used."""
-        payload = asked.payload
-        context = known if isinstance(known := payload.get("context"), dict) else {}
-        question = questions.from_payload(payload)
-        text = permission_text(asked) if isinstance(asked, Permission) else questions.render(question)
+        payload, context, question = asked.payload, context_of(asked), question_of(asked)
+        text = questions.render(question)
         problem, attachments = "", Json()
         for _ in range(MAX_TRIES):
             query = partial(self._writer.query, problem + text, context.get("attachments"))
@@ -302,9 +300,9 @@ def _checked_files(envelope: Envelope) -> Json:
     return {"attachments": [one.model_dump() for one in envelope.attachments]} if envelope.attachments else {}
 
 
-def _without_files(asked: Clarification | Permission) -> Clarification | Permission:
+def _without_files(asked: Asked) -> Asked:
     """The question without the job's files, which have been sent and need not be held while it waits."""
-    if isinstance(context := asked.payload.get("context"), dict) and "artifacts" in context:
+    if "artifacts" in (context := context_of(asked)):
         return type(asked)(asked.payload | {"context": context | {"artifacts": []}})
     return asked
 

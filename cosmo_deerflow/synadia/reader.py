@@ -15,7 +15,7 @@ from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.synadia.chunks import COUNTS, Failure, Span, relayed_error
 from cosmo_deerflow.synapse.outputs import write_file
-from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
+from cosmo_deerflow.synapse.signals import Asked, Clarification, Ending, Output, Permission, context_of
 from cosmo_deerflow.usage import Usage
 
 MAX_REPLY_CHARS = 64 << 20  # that a reader holds: text, statuses and base64 together
@@ -100,13 +100,12 @@ class ChunkReader:
                 return self._status(kind, detail, len(rest))
         return [events.Status(chunk.status)]
 
-    def query(self, query: QueryChunk) -> Clarification | Permission:
+    def query(self, query: QueryChunk) -> Asked:
         self._message_at = len(self._kept)
         asked = self._question() if "question" in self._whole else Clarification({"question": query.prompt})
         if query.attachments and isinstance(asked, Clarification):
-            context = known if isinstance(known := asked.payload.get("context"), dict) else {}
             sent: JsonValue = [write_file(_file(attachment)) for attachment in query.attachments]
-            return Clarification(asked.payload | {"context": context | {"attachments": sent}})
+            return Clarification(asked.payload | {"context": context_of(asked) | {"attachments": sent}})
         return asked
 
     def finish(self) -> Ending:
@@ -216,7 +215,7 @@ class ChunkReader:
                 self._lead = MESSAGE_SEPARATOR if self._kept and abandoned[0].startswith(MESSAGE_SEPARATOR) else ""
         return event
 
-    def _question(self) -> Clarification | Permission:
+    def _question(self) -> Asked:
         context = dict(self._whole["question"])
         closing = self._checked(_Closing, context)
         question = context.pop("question")

@@ -8,7 +8,7 @@ import asyncio
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from nats import errors as nats_errors
@@ -22,12 +22,13 @@ from synadia_ai.agents import AgentId, AgentInfo, Envelope, QueryChunk, SenderSi
 from synadia_ai.agents.messages import decode_chunk
 
 from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError, Forbidden, PartLost, Unreachable, quoted
+from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import Emit, Event, ignore
 from cosmo_deerflow.settings.agent import size_as_text
 from cosmo_deerflow.synadia.commands import INPUT
 from cosmo_deerflow.synadia.reader import ChunkReader
 from cosmo_deerflow.synadia.stream import WITHDRAW, is_bounce, new_inbox
-from cosmo_deerflow.synapse.signals import Ending
+from cosmo_deerflow.synapse.signals import Asked, Ending, asked_in
 
 ADAPTER = {"adapter": "cosmo-deerflow"}
 """The discovery metadata of an agent that our ChunkWriter speaks for."""
@@ -248,6 +249,15 @@ class ChunkStream:
         self._events: deque[Event] = deque()
         self._host_inbox = ""
         self._reconnects = agent.nc.stats["reconnects"]
+
+    async def converse(self, ask: Callable[[Asked], Awaitable[str | None]], emit: Emit = ignore) -> Ending:
+        """Follows the reply to its output, or to a question for which `ask` has no answer."""
+
+        async def send(_: Asked, answer: str) -> Ending:
+            await self.reply(Envelope(prompt=answer))
+            return await self.follow(emit)
+
+        return await questions.converse(await self.follow(emit), question_in=asked_in, ask=ask, send=send)
 
     async def follow(self, emit: Emit = ignore) -> Ending:
         while not isinstance(item := await self.next(), Ending):

@@ -44,6 +44,13 @@ _NEEDED = [  # the signals that a caller cannot do without
     *(SignalType.DISCOVER, SignalType.REGISTER, SignalType.CONTEXT_SYNC, SignalType.CLARIFICATION),
     *(SignalType.PERMISSION, SignalType.AGENT_OUTPUT, SignalType.FINAL, SignalType.ERROR),
 ]
+_CLOSED = (RuntimeError, OSError, nats_errors.Error)  # the ways in which the Synapses say that they are closed
+
+
+async def unsubscribe(subscription: Subscription) -> None:
+    """Ends a subscription whose Synapse may be closed already."""
+    with suppress(*_CLOSED):
+        await subscription.unsubscribe()
 
 
 class TraceState(Enum):
@@ -95,8 +102,7 @@ class NeuronClient:
     async def aclose(self) -> None:
         signals, self._signals = self._signals, None
         if signals:
-            with suppress(RuntimeError, OSError, nats_errors.Error):  # the Synapse is closed already
-                await signals.unsubscribe()
+            await unsubscribe(signals)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -187,7 +193,7 @@ class TaskDriver:
     async def stop(self, reason: str | None = None) -> None:
         """Sends STOP, unless the Synapse is away."""
         self.state = TraceState.IDLE
-        with suppress(TimeoutError, RuntimeError, OSError, nats_errors.Error):
+        with suppress(TimeoutError, *_CLOSED):
             await asyncio.wait_for(self._neuron.dendrite.emit_stop(trace_id=self.trace_id, reason=reason), FAREWELL_S)
 
     def put(self, signal: Signal) -> None:

@@ -63,7 +63,17 @@ class Permission:
     payload: Json
 
 
-Ending = Output | Clarification | Permission
+Asked = Clarification | Permission
+Ending = Output | Asked
+
+
+def asked_in(ending: Ending) -> Asked | None:
+    return None if isinstance(ending, Output) else ending
+
+
+def context_of(asked: Asked) -> Json:
+    """The payload's `context`, or nothing if a Neuron has put something other than an object there."""
+    return context if isinstance(context := asked.payload.get("context"), dict) else {}
 
 
 def to_payload(event: Event) -> tuple[SignalType, Json]:

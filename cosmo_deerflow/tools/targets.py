@@ -5,13 +5,12 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 from cosmonapse import Dendrite, Directed, Signal, SignalType, Synapse, new_event_id, new_trace_id
 from cosmonapse.envelope import recall_signal, tool_call_signal
-from cosmonapse.synapse.base import Subscription
-from nats import errors as nats_errors
 from pydantic import JsonValue
 from pydantic_core import from_json
 from synadia_ai.agents import Envelope
@@ -19,7 +18,6 @@ from synadia_ai.agents import Envelope
 from cosmo_deerflow.bus.connection import NatsConnection
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
 from cosmo_deerflow.model import questions
-from cosmo_deerflow.model.events import ignore
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.tool_calls import marked
 from cosmo_deerflow.settings.loading import Settings
@@ -27,9 +25,9 @@ from cosmo_deerflow.settings.tools import ToolSettings
 from cosmo_deerflow.synadia.finder import AgentFinder
 from cosmo_deerflow.synadia.remote import RemoteAgent
 from cosmo_deerflow.synapse.context import VIA, Origin
-from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
+from cosmo_deerflow.synapse.driver import NeuronClient, TraceState, unsubscribe
 from cosmo_deerflow.synapse.registry import subject
-from cosmo_deerflow.synapse.signals import Clarification, Output, Permission
+from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, asked_in, context_of
 from cosmo_deerflow.synapse.sizes import limit_of
 
 Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
@@ -100,22 +98,25 @@ def _refuse_forged_answer(input: object) -> None:
             raise BadInput(f"The arguments may not hold {quoted(key)}")
 
 
-async def _answer(ending: Clarification | Permission, ask: Ask) -> JsonValue:
-    context = ending.payload.get("context")
-    details = context if isinstance(context, dict) else {}
+async def _answer(ask: Ask, asked: Asked) -> JsonValue:
+    """The model's answer. Raises Forbidden for a permission, also one that a bridge has relayed as a question."""
+    context = context_of(asked)
     if (
-        isinstance(ending, Permission)
-        or "permission" in details
-        or details.get("clarification_type") == "risk_confirmation"
+        isinstance(asked, Permission)
+        or "permission" in context
+        or context.get("clarification_type") == "risk_confirmation"
     ):
-        relayed = details.get("permission")
-        wanted = (relayed if isinstance(relayed, dict) else ending.payload).get("action") or ending.payload.get(
-            "question"
-        )
+        permission = relayed if isinstance(relayed := context.get("permission"), dict) else asked.payload
+        wanted = permission.get("action") or asked.payload.get("question")
         raise Forbidden(f"It needs a permission, which a model may not grant: {wanted}").then(
             "The call was stopped. Tell the user, who can ask it directly"
         )
-    return await ask(ending.payload)
+    return await ask(asked.payload)
+
+
+def _output(ending: Ending) -> JsonValue:
+    assert isinstance(ending, Output), "a model leaves no question open"
+    return ending.value
 
 
 class NeuronTarget:
@@ -130,12 +131,19 @@ class NeuronTarget:
         if self._client.probe:
             await self._client.probe.until_present(_patience_s(self._tool))
         with self._client.open(marked(new_trace_id())) as task:
+
+            async def take_turn(input: Json) -> Ending:
+                await task.send(_with_origin(self._tool, input, origin), origin.as_meta())
+                return await task.follow()
+
+            async def send(asked: Asked, answer: JsonValue) -> Ending:
+                return await take_turn({"clarification": {"question": asked.payload.get("question"), "answer": answer}})
+
             try:
-                await task.send(_with_origin(self._tool, arguments, origin), origin.as_meta())
-                while not isinstance(ending := await task.follow(ignore), Output):
-                    reply: Json = {"question": ending.payload.get("question"), "answer": await _answer(ending, ask)}
-                    await task.send(_with_origin(self._tool, {"clarification": reply}, origin), origin.as_meta())
-                return ending.value
+                first = await take_turn(arguments)
+                return _output(
+                    await questions.converse(first, question_in=asked_in, ask=partial(_answer, ask), send=send)
+                )
             finally:
                 if task.state in (TraceState.WORKING, TraceState.ASKING):
                     await task.stop(STOP_REASON)
@@ -160,19 +168,24 @@ class AgentTarget:
         return await self.finder.call(partial(self._prompt, envelope, ask), patience_s=_patience_s(self._tool))
 
     async def _prompt(self, envelope: Envelope, ask: Ask, agent: RemoteAgent) -> JsonValue:
+        async def answer(asked: Asked) -> str:
+            return questions.as_text(await _answer(ask, asked))
+
         async with agent.prompt(envelope) as stream:
             try:
-                while not isinstance(ending := await stream.follow(ignore), Output):
-                    await stream.reply(Envelope(prompt=questions.as_text(await _answer(ending, ask))))
+                return _output(await stream.converse(answer))
             except BaseException:
                 await stream.withdraw()
                 raise
-            return ending.value
 
 
-async def _unsubscribe(subscription: Subscription) -> None:
-    with suppress(RuntimeError, OSError, nats_errors.Error):  # the Synapse is closed already
-        await subscription.unsubscribe()
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """A request that has no reply yet."""
+
+    request: Signal
+    reply: asyncio.Future[Signal]
+    repeats_until: float
 
 
 class Requests:
@@ -186,8 +199,7 @@ class Requests:
         self._dendrite = dendrite
         self._synapse = dendrite.synapse
         self._namespace = dendrite.namespace
-        self._waiting: dict[str | None, asyncio.Future[Signal]] = {}
-        self._recent: dict[str, tuple[Signal, float]] = {}  # each request, and until when it may be sent again
+        self._pending: dict[str | None, _Pending] = {}
 
     async def start(self, stack: AsyncExitStack) -> None:
         takers = {
@@ -197,25 +209,26 @@ class Requests:
         }
         for kind, take in takers.items():
             taking = await self._synapse.subscribe(subject(self._namespace, kind), take)
-            stack.push_async_callback(_unsubscribe, taking)
+            stack.push_async_callback(unsubscribe, taking)
 
     async def _repeat(self, register: Signal) -> None:
         if register.directed and register.payload.get("role", "neuron") != "neuron":
-            for request, until in list(self._recent.values()):
+            for pending in list(self._pending.values()):
+                request = pending.request
                 is_for_it = request.directed and request.directed.id == register.directed.id
-                if is_for_it and request.ts < register.ts and time.monotonic() < until:
+                if is_for_it and request.ts < register.ts and time.monotonic() < pending.repeats_until:
                     await self._synapse.publish(subject(self._namespace, request.type), request)
 
     async def _take(self, signal: Signal) -> None:
-        if (reply := self._waiting.get(signal.parent_id)) and not reply.done():
-            reply.set_result(signal)
+        if (pending := self._pending.get(signal.parent_id)) and not pending.reply.done():
+            pending.reply.set_result(signal)
 
     async def send(self, request: Signal) -> Json:
         size = limit_of(self._synapse)
         if size.room(request.payload) < 0:
             raise BadInput(f"The arguments are larger than the Synapse carries ({size.limit} bytes)")
-        reply = self._waiting[request.id] = asyncio.get_running_loop().create_future()
-        self._recent[request.id] = request, time.monotonic() + AWAY_S
+        reply = asyncio.get_running_loop().create_future()
+        self._pending[request.id] = _Pending(request, reply, time.monotonic() + AWAY_S)
         try:
             await self._synapse.publish(subject(self._namespace, request.type), request)
             payload: Json = (await reply).payload
@@ -224,7 +237,7 @@ class Requests:
                 await asyncio.wait_for(self._dendrite.stop_trace(request.trace_id, reason=STOP_REASON), STOP_S)
             raise
         finally:
-            del self._waiting[request.id], self._recent[request.id]
+            del self._pending[request.id]
         if payload.get("error"):
             raise BridgeError(str(payload["error"]))
         return payload

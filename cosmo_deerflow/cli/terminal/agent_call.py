@@ -15,11 +15,12 @@ from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import ResultFile
 from cosmo_deerflow.client.uploads import checked_uploads, inline_bytes
 from cosmo_deerflow.errors import BridgeError
-from cosmo_deerflow.model import events, questions
+from cosmo_deerflow.model import events
 from cosmo_deerflow.model.files import File, decoded
-from cosmo_deerflow.synadia.chunks import permission_text
+from cosmo_deerflow.synadia.chunks import question_of
 from cosmo_deerflow.synadia.remote import ChunkStream, RemoteAgent
 from cosmo_deerflow.synapse import signals
+from cosmo_deerflow.synapse.signals import Asked
 
 
 class AgentCall(Call):
@@ -66,19 +67,17 @@ class AgentCall(Call):
         return self._envelope.model_copy(update={"attachments": attachments or None})
 
     async def _converse(self, stream: ChunkStream) -> End:
-        while not isinstance(item := await stream.next(), signals.Output):
-            if isinstance(item, signals.Permission):
-                question = questions.Question(permission_text(item))
-            elif isinstance(item, signals.Clarification):
-                question = questions.from_payload(item.payload)
-            else:
-                self._show(item)
-                continue
+        async def show(happened: Sequence[events.Event]) -> None:
+            for event in happened:
+                self._show(event)
+
+        async def ask(asked: Asked) -> str | None:
             await self._save_attachments(stream)
-            if (typed := await self._ask(question)) is None:
-                return End(outcome="question")
-            await stream.reply(Envelope(prompt=typed))
-        output = item.value if isinstance(item.value, dict) else {}
+            return await self._ask(question_of(asked))
+
+        if not isinstance(ending := await stream.converse(ask, show), signals.Output):
+            return End(outcome="question")
+        output = ending.value if isinstance(ending.value, dict) else {}
         meta, end = output.get("meta"), End(outcome="answer", answer=str(output.get("response", "")))
         await self._save_attachments(stream)
         for name in _left_out(meta):

@@ -14,6 +14,7 @@ from cosmo_deerflow.cli.terminal.peer import Peer
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import InputRequired, Job, JobProgress, JobResult, ResultFile
 from cosmo_deerflow.client.follower import BREAKS
+from cosmo_deerflow.client.job import ReplyValue
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, one_line
 from cosmo_deerflow.evidence.pointers import value_of
 from cosmo_deerflow.model import events, json_text, questions
@@ -74,7 +75,7 @@ class JobCall(Call):
                     return await self._answer(JobRef(reply.handle, request.key), str(reply.answer))
                 case ResultRequest(ref):
                     job = self._find(ref)
-                    return await self._converse(job, job.result())
+                    return await self._follow(job, job.result())
                 case _:
                     text = request if isinstance(request, str) else await self._command(request)
                     self._show(events.Text(text))
@@ -135,7 +136,7 @@ class JobCall(Call):
         self._entry = self._history.find(key=request.key) if request.key else None
         self.state = CallState.SENT
         if not request.detach:
-            return await self._converse(job, job.result())
+            return await self._follow(job, job.result())
         await job.submit()
         return self._end("detached", resumable=True)
 
@@ -153,7 +154,7 @@ class JobCall(Call):
             self._output.show(records.Question.of(entry.question))
         self._output.show(records.Reply(text=typed))
         try:
-            return await self._converse(
+            return await self._follow(
                 job, job.answer(answer, files=self._files, run_id=entry.run_id if entry else None)
             )
         except (AlreadyAnswered, Busy, NotFound) as error:
@@ -161,17 +162,19 @@ class JobCall(Call):
             reason = f"That job has no open question for this answer: {error}"
             return self._end("failed", reason, resumable=is_there)
 
-    async def _converse(self, job: Job[JsonValue], turn: Awaitable[JobResult[JsonValue]]) -> End:
-        while True:
-            try:
-                result = await turn
-                break
-            except InputRequired as asking:
-                await self._deliver(asking.so_far)
-                self._remember(asking.usage, "input_required", asking.question, asking.run_id)
-                if (typed := await self._ask(asking.question)) is None:
-                    return self._end("question", usage=asking.usage, resumable=True)
-                turn = job.answer(questions.read_answer(asking.question, typed, numbered=True))
+    async def _put_to_person(self, asking: InputRequired) -> ReplyValue | None:
+        await self._deliver(asking.so_far)
+        self._remember(asking.usage, "input_required", asking.question, asking.run_id)
+        typed = await self._ask(asking.question)
+        return None if typed is None else questions.read_answer(asking.question, typed, numbered=True)
+
+    async def _follow(self, job: Job[JsonValue], waiting: Awaitable[JobResult[JsonValue]]) -> End:
+        """Awaits `waiting`, which is a call of `job` that has not begun, and shows its questions and its result."""
+        job.on_input_required = self._put_to_person
+        try:
+            result = await waiting
+        except InputRequired as left_open:
+            return self._end("question", usage=left_open.usage, resumable=True)
         self._remember(result.usage, "completed")
         answer = result.text
         if result.has_data:
