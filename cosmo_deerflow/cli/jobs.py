@@ -15,7 +15,7 @@ from cosmo_deerflow.cli.flags import settings_from
 from cosmo_deerflow.cli.terminal.escape import escape_controls, escape_line
 from cosmo_deerflow.cli.terminal.jsonl import json_line
 from cosmo_deerflow.cli.terminal.listing import list_jobs, print_table
-from cosmo_deerflow.cli.terminal.options import word
+from cosmo_deerflow.cli.terminal.options import out_dir_option, word
 from cosmo_deerflow.cli.terminal.output import plain_console, write_stdout
 from cosmo_deerflow.cli.terminal.peer import Peer, agent_flags
 from cosmo_deerflow.client.nats import NatsTransport
@@ -92,12 +92,7 @@ def show(earlier: dict[str, Any], /, job: str, as_json: bool, **flags: Any) -> N
 
 @jobs.command()
 @_JOB
-@click.option(
-    "--out-dir",
-    default=".",
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
-    help="Save it here. Default: the current folder.",
-)
+@out_dir_option("it")
 @agent_flags
 def export(job: str, out_dir: Path, **flags: Any) -> None:
     """Save a job's conversation as conversation.md, with its files. A pipe also gets the Markdown."""

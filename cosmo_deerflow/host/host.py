@@ -43,10 +43,7 @@ def scopes_of(settings: Settings, *, synadia: bool) -> list[str]:
 
 def agent_service(runtime: Runtime, settings: Settings, namespace: str) -> JobService:
     """The jobs of the Synadia subject. It stands by until it is told to serve."""
-    name, listed = (
-        settings.session,
-        {*(caller.key for caller in settings.callers.values()), *(settings.allowed_senders or ())},
-    )
+    name, listed = settings.session, settings.listed_senders
     thread = name if name is None or re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) else slug(name)
     scope, events = _agent_scope(settings), events_name(settings, namespace)
     return JobService(runtime, scope, session=thread, events_name=events, listed=listed, stands_by=True)

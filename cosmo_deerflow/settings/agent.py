@@ -15,6 +15,11 @@ def slug(name: str) -> str:
     return re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")
 
 
+def is_address(address: str) -> bool:
+    """Whether it is `AGENT.OWNER.NAME`. Later parts may be left out, and any may be `*`."""
+    return re.fullmatch(r"(\*|[\w-]+)(\.(\*|[\w-]+)){0,2}", address, re.ASCII) is not None
+
+
 def size_in_bytes(size: str) -> int:
     match = re.fullmatch(r"(\d{1,12})\s*([KMG]?B)", size.strip().upper())
     if not (match and int(match[1])):
@@ -66,6 +71,11 @@ class AgentSettings(HostSettings):
         if senders and not all(re.fullmatch(USER_KEY, sender) for sender in senders):
             raise ValueError("must be public user NKeys: 56 characters that begin with U")
         return senders
+
+    @property
+    def listed_senders(self) -> set[str]:
+        """The NKeys that may call. If there is none, anyone may."""
+        return {*(caller.key for caller in self.callers.values()), *(self.allowed_senders or ())}
 
     @property
     def address(self) -> str:

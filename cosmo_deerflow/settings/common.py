@@ -21,6 +21,13 @@ CommaSeparated = BeforeValidator(_split)
 Names = Annotated[tuple[str, ...], CommaSeparated, Field(min_length=1)]
 
 
+def refuse_bool(value: object) -> object:
+    """Raises ValueError for true and false, which pydantic would take for the numbers 1 and 0."""
+    if isinstance(value, bool):
+        raise ValueError("must not be true or false")
+    return value
+
+
 def shown(url: str) -> str:
     """Server URLs without their credentials."""
     if url.startswith("sqlite:"):
@@ -71,12 +78,7 @@ class NamedCaller(BaseModel):
             )
         return user
 
-    @field_validator("max_runs", "daily_tokens", mode="before")
-    @classmethod
-    def _true_is_no_number(cls, value: object) -> object:
-        if isinstance(value, bool):
-            raise ValueError("must not be true or false")
-        return value
+    _true_is_no_number = field_validator("max_runs", "daily_tokens", mode="before")(refuse_bool)
 
 
 class HostSettings(BaseModel):

@@ -23,7 +23,7 @@ from pydantic import (
 from cosmo_deerflow.errors import BadSetting, first_problem, nearest, one_line, quoted
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.settings.agent import AgentSettings
-from cosmo_deerflow.settings.common import USER_KEY, NatsSettings, shown
+from cosmo_deerflow.settings.common import USER_KEY, NatsSettings, refuse_bool, shown
 from cosmo_deerflow.settings.runs import SQLITE, RunSettings
 from cosmo_deerflow.settings.tools import ToolServerSettings
 
@@ -87,9 +87,7 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("must not be true or false")
-        return value
+        return value if cls.model_fields[str(info.field_name)].annotation is bool else refuse_bool(value)
 
     @field_validator("nats_creds", "nats_ca_file", "deerflow_ca_file")
     @classmethod
@@ -171,9 +169,8 @@ def load_settings(given: Mapping[str, object] | None = None, config_file: str | 
         raise BadSetting(f"Bad setting {first_problem(error)}" + (f" (from {source})" if source else "")) from None
 
 
-def check_keywords(given: Iterable[str], also: Iterable[str] = ()) -> None:
-    """Refuses a keyword that is neither a setting nor one of `also`, and suggests the nearest."""
-    known = [*Settings.model_fields, *also]
+def check_keywords(given: Iterable[str], known: Collection[str] = Settings.model_fields) -> None:
+    """Refuses a keyword that is not `known`, and suggests the nearest that is."""
     for name in given:
         if name not in known:
             raise BadSetting(f"There is no setting {quoted(name)}{nearest(name, known)}")

@@ -6,6 +6,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, SecretStr, field_validator, model_validator
 
 from cosmo_deerflow.errors import quoted
+from cosmo_deerflow.settings.agent import is_address
+from cosmo_deerflow.settings.common import refuse_bool
 
 Kind = Literal["neuron", "agent", "effector", "engram"]
 ANSWER_TOOL = "answer_question"
@@ -48,17 +50,12 @@ class ToolSettings(BaseModel):
     required: bool = False
     origin_as: str | None = Field(None, min_length=1)
 
-    @field_validator("timeout_s", mode="before")
-    @classmethod
-    def _true_is_no_number(cls, value: object) -> object:
-        if isinstance(value, bool):
-            raise ValueError("must not be true or false")
-        return value
+    _true_is_no_number = field_validator("timeout_s", mode="before")(refuse_bool)
 
     @field_validator("agent")
     @classmethod
     def _is_address(cls, address: str | None) -> str | None:
-        if address is not None and not re.fullmatch(r"(\*|[\w-]+)(\.(\*|[\w-]+)){0,2}", address, re.ASCII):
+        if address is not None and not is_address(address):
             raise ValueError("must be an address: AGENT.OWNER.NAME")
         return address
 
@@ -91,6 +88,11 @@ class ToolSettings(BaseModel):
     def target(self) -> str:
         """The id or the address of what is called."""
         return str(getattr(self, self.kind))
+
+    @property
+    def needs_job(self) -> bool:
+        """Whether the server must know the job that calls this tool: to admit the call, or to fail that job."""
+        return not self.open or self.required
 
     @property
     def limit_s(self) -> float:

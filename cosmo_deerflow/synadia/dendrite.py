@@ -14,9 +14,10 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 
 from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks
-from cosmo_deerflow.errors import BadSetting, first_problem, nearest, quoted
+from cosmo_deerflow.errors import BadSetting, first_problem
 from cosmo_deerflow.settings.agent import AgentSettings, require_owner, size_as_text
 from cosmo_deerflow.settings.keywords import AgentKeywords
+from cosmo_deerflow.settings.loading import check_keywords
 from cosmo_deerflow.standby import Claim, Election, JobHost, why_standing_by
 from cosmo_deerflow.synadia.commands import PassThrough, Translator
 from cosmo_deerflow.synadia.handler import PromptHandler
@@ -54,8 +55,7 @@ class SynadiaDendrite(Dendrite):
         **settings: Unpack[AgentKeywords],
     ) -> None:
         super().__init__(synapse=synapse, namespace=namespace, dendrite_id="synadia-adapter", auto_bid=False)
-        for name in settings.keys() - AgentSettings.model_fields.keys():
-            raise BadSetting(f"There is no setting {quoted(name)}{nearest(name, AgentSettings.model_fields)}")
+        check_keywords(settings, AgentSettings.model_fields)
         try:
             self.options = AgentSettings.model_validate({k: v for k, v in settings.items() if v is not None})
         except ValidationError as error:

@@ -51,7 +51,7 @@ class PromptHandler:
         self.translator = translator
         self.on_failure: list[Callable[[str, str], None]] = []
         self.names = {caller.key: name for name, caller in settings.callers.items()}
-        self.listed = {*self.names, *(settings.allowed_senders or ())}
+        self.listed = settings.listed_senders
         runs, queue = settings.max_runs, settings.max_queue
         self.slots = Limiter(runs + queue + SPARE_PROMPTS, 1024, "prompts") if neuron.is_local else Limiter(runs, queue)
         self.errands = Limiter(MAX_ERRANDS, SPARE_PROMPTS, "requests")

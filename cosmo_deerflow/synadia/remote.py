@@ -24,7 +24,7 @@ from synadia_ai.agents.messages import decode_chunk
 from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError, Forbidden, PartLost, Unreachable, quoted
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import Emit, Event, ignore
-from cosmo_deerflow.settings.agent import size_as_text
+from cosmo_deerflow.settings.agent import is_address, size_as_text
 from cosmo_deerflow.synadia.commands import INPUT
 from cosmo_deerflow.synadia.reader import ChunkReader
 from cosmo_deerflow.synadia.stream import WITHDRAW, is_bounce, new_inbox
@@ -67,8 +67,8 @@ def address_of(info: AgentInfo) -> str:
 
 
 def full_address(address: str) -> str:
-    """`AGENT.OWNER.NAME`. Later parts may be left out, and any may be `*`."""
-    if not re.fullmatch(r"(\*|[\w-]+)(\.(\*|[\w-]+)){0,2}", address, re.ASCII):
+    """`address` with a `*` for each part that it leaves out. Raises BadSetting if it is no address."""
+    if not is_address(address):
         raise BadSetting(f"{quoted(address)} is not an agent's address: write AGENT.OWNER.NAME")
     return address + ".*" * (2 - address.count("."))
 

@@ -19,7 +19,7 @@ from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, TooLarge, Unreachable
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.keywords import SettingKeywords
-from cosmo_deerflow.settings.loading import check_keywords
+from cosmo_deerflow.settings.loading import Settings, check_keywords
 from cosmo_deerflow.standby import Claim, Election, JobHost
 from cosmo_deerflow.synapse import policy, privates
 from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
@@ -65,7 +65,7 @@ def split_keywords(keywords: Mapping[str, object]) -> tuple[AxonKeywords, Settin
             raise BadSetting(f"{name}= would be ignored, since the agent calls only its own tools").then(
                 "To let DeerFlow call them, declare each as [tools.NAME], or in tools="
             )
-    check_keywords(given, also=ours)
+    check_keywords(given, [*Settings.model_fields, *ours])
     axon = {name: given.pop(name) for name in ours if name in given}
     return cast(AxonKeywords, axon), cast(SettingKeywords, given)
 

@@ -61,18 +61,22 @@ class Askers:
     settings: Settings
     database: Database | None
 
-    async def admit(self, tool: ToolSettings, thread_id: str | None) -> Asker:
-        """Raises Forbidden."""
+    async def admit(self, tool: ToolSettings | None, thread_id: str | None) -> Asker:
+        """Who makes a call of `tool`. Raises Forbidden if they may not.
+
+        An answer to no open question has no `tool`. It reaches no target, so anyone may send it.
+        """
+        is_open = tool is None or tool.open
         try:
             found = await running_on(self.database, thread_id) if self.database and thread_id else None
         except StoreFailed as error:
             log.warning("%s", error.cause)
-            if not tool.open:  # the cause names the store, which is not for a model's user to read
+            if not is_open:  # the cause names the store, which is not for a model's user to read
                 raise StoreFailed("The job store cannot be used, so the caller is not known") from None
             found = None
         if found and not found[1].stop:
-            return self._of_a_job(tool, *found)
-        if tool.open:
+            return self._of_a_job(tool.callers if tool else None, *found)
+        if is_open:
             return Asker(Origin())
         if thread_id is None:
             causes = "DeerFlow lacks the interceptor, cannot import it or, on 2.0, dropped it when a skill was toggled"
@@ -82,10 +86,10 @@ class Askers:
             "If it is, the tools server has another job_store than its host"
         )
 
-    def _of_a_job(self, tool: ToolSettings, store: JobStore, job: Job) -> Asker:
-        label, allowed = job.caller.label, (self.settings.caller_named(name) for name in tool.callers or ())
+    def _of_a_job(self, callers: tuple[str, ...] | None, store: JobStore, job: Job) -> Asker:
+        label, allowed = job.caller.label, (self.settings.caller_named(name) for name in callers or ())
         name = next((name for name, caller in self.settings.callers.items() if caller.key == label), label)
-        if tool.callers is not None and not any(caller and caller.label == label for caller in allowed):
+        if callers is not None and not any(caller and caller.label == label for caller in allowed):
             raise Forbidden(f"The caller {name} may not use this tool (job {job.id})")
         chain = job.run.chain
         return Asker(Origin(caller=name, job_id=job.id, trace_id=chain.trace_id, root_id=chain.root_id), store, job)

@@ -81,7 +81,7 @@ async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | No
     server = asyncio.create_task(check_server(settings, token))
     entry = asyncio.create_task(_check_deerflow(settings, server))
     checks: dict[str, Awaitable[object]] = {"tools_server": server, "tools_in_deerflow": entry}
-    if not all(tool.open and not tool.required for tool in settings.tools.values()):
+    if any(tool.needs_job for tool in settings.tools.values()):
         checks["tools_interceptor"] = _check_interceptor(settings, server, entry)
     for name, tool in settings.tools.items():
         if not tool.effector:  # it answers only real calls, and those have effects

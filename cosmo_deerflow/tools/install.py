@@ -79,7 +79,7 @@ def _module(checkout: Path) -> Path:
 
 def _configs(checkout: Path) -> list[Path]:
     """Which of these DeerFlow reads depends on how it is started."""
-    found = (path for folder in (checkout, checkout / "backend") for name in _CONFIG_NAMES if (path := folder / name))
+    found = (folder / name for folder in (checkout, checkout / "backend") for name in _CONFIG_NAMES)
     return [path for path in found if path.exists()] or [checkout / _CONFIG_NAMES[0]]
 
 

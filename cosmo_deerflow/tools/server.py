@@ -30,9 +30,9 @@ def own_database(settings: Settings) -> Database | None:
     """For a server with no host in its process, which cannot know the file that a host takes by default."""
     if is_shared(settings):
         return database_for(settings)
-    if closed := [name for name, tool in settings.tools.items() if not tool.open or tool.required]:
+    if needy := [name for name, tool in settings.tools.items() if tool.needs_job]:
         raise BadSetting(
-            f"The tool {closed[0]} must know its caller's job, so job_store must name the hosts' store"
+            f"The tool {needy[0]} must know its caller's job, so job_store must name the hosts' store"
         ).then("Set it, or serve the tools from `start` with tools_port, or make each tool `open` and none `required`")
     return None
 

@@ -31,7 +31,6 @@ QUESTION_S = 3600
 # That a job which is failing for a required tool has to cancel its run, even if it must first be adopted. It is
 # short, since DeerFlow cancels a subagent only once its call has returned.
 HOLD_S = 15
-_ANYONES = ToolSettings.model_construct(open=True)  # for an answer to no open question, which reaches no target
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +137,7 @@ class Toolbox:
         began, outcome, asker = time.monotonic(), "cancelled", Asker(Origin())
         try:
             source = self._source(name, arguments, thread_id)
-            asker = await self._askers.admit(self._tools.get(source, _ANYONES), thread_id)
+            asker = await self._askers.admit(self._tools.get(source), thread_id)
             if (text := await asker.lost_result(name, arguments)) is not None:
                 outcome = "repeated"
                 return text
@@ -165,7 +164,7 @@ class Toolbox:
             text = await self._made(name, arguments, asker.origin, thread_id)
         except BridgeError as error:
             await asker.record(name, arguments, source, None)
-            is_needed = self._tools.get(source, _ANYONES).required and error.wire_code in UNANSWERED
+            is_needed = source in self._tools and self._tools[source].required and error.wire_code in UNANSWERED
             if is_needed and await asker.fail_job(source, error) and not self._work.draining:
                 async with self._work.limited(None):
                     await asyncio.sleep(HOLD_S)  # a model that read the error would be paid to go on without it

@@ -9,7 +9,7 @@ from pydantic import JsonValue, ValidationError
 from synadia_ai.agents import Attachment, Envelope
 
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, CallState
+from cosmo_deerflow.cli.terminal.call import Call, CallState, end_after
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import ResultFile
@@ -46,7 +46,7 @@ class AgentCall(Call):
                     await self._save_attachments(self._stream)
                     raise
         except BridgeError as error:
-            return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
+            return end_after(error)
 
     async def stop(self) -> End:
         if not (self._stream and self._agent.is_ours):

@@ -13,10 +13,16 @@ from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.recorder import Recorder
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import JobProgress, ResultFile
+from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.questions import Question
 
 REFUSALS = ("BAD_INPUT", "BAD_SETTING", "SYNADIA_400")
+
+
+def end_after(error: BridgeError) -> End:
+    """The end of a call that has no job to tell of."""
+    return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
 
 
 class CallState(Enum):

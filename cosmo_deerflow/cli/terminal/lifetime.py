@@ -5,7 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call
+from cosmo_deerflow.cli.terminal.call import Call, end_after
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.errors import BridgeError
@@ -57,7 +57,7 @@ async def run_call(make_call: Callable[[], Awaitable[Call]], output: Output, int
         try:
             call = await make_call()
         except BridgeError as error:
-            return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
+            return end_after(error)
         output.doing("")
         return await call.run()
 

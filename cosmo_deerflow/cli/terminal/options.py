@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 import click
 
+from cosmo_deerflow.cli.flags import F
 from cosmo_deerflow.client.uploads import checked_uploads
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.requests import Mode
-
-F = TypeVar("F", bound=Callable[..., object])
 
 
 def word(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -26,6 +25,11 @@ def _files(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]) 
     except BadInput as error:
         raise click.BadParameter(error.message) from None
     return paths
+
+
+def out_dir_option(what: str) -> Callable[[F], F]:
+    folder = click.Path(file_okay=False, writable=True, path_type=Path)
+    return click.option("--out-dir", default=".", type=folder, help=f"Save {what} here. Default: the current folder.")
 
 
 _OPTIONS = (
@@ -52,12 +56,7 @@ _OPTIONS = (
         callback=word,
         help="Go on with this conversation.",
     ),
-    click.option(
-        "--out-dir",
-        default=".",
-        type=click.Path(file_okay=False, writable=True, path_type=Path),
-        help="Save returned files here. Default: the current folder.",
-    ),
+    out_dir_option("returned files"),
 )
 
 

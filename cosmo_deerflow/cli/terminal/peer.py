@@ -1,13 +1,12 @@
 """The agent that a command's settings name."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.cli.flags import setting_flags
+from cosmo_deerflow.cli.flags import F, setting_flags
 from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
 from cosmo_deerflow.cli.terminal.output import COMMAND
 from cosmo_deerflow.client import Client, Job, StopResult
@@ -17,8 +16,6 @@ from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.requests import JobRef
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.synadia.remote import RemoteAgent
-
-F = TypeVar("F", bound=Callable[..., object])
 
 
 def agent_flags(command: F) -> F:
