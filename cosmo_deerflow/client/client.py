@@ -37,22 +37,12 @@ from cosmo_deerflow.model.requests import (
     TranscriptRequest,
 )
 from cosmo_deerflow.model.results import JobInfo, JobPage, JobState, Notice, Result
-from cosmo_deerflow.settings.keywords import NatsKeywords
+from cosmo_deerflow.settings.keywords import ConnectKeywords
 from cosmo_deerflow.settings.loading import load_settings
 
 log = logging.getLogger(__name__)
 
 STOP_S = 10.0  # that a cancelled `run` waits for its job to be stopped
-
-
-class ConnectOptions(NatsKeywords, total=False):
-    """The keywords of `Client.connect`. Each is a setting, so the environment or the config file may give it."""
-
-    agent: str | None
-    owner: str | None
-    session: str | None
-    caller_grace_s: float | None
-    key_secret: str | None
 
 
 class PromptOptions(TypedDict, total=False):
@@ -116,9 +106,12 @@ class Client:
         self._transport = transport
 
     @classmethod
-    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectOptions]) -> Self:
-        """The Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`."""
-        _check_keywords(options, [*ConnectOptions.__annotations__, "config_file"])
+    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectKeywords]) -> Self:
+        """The Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`.
+
+        Each keyword is a setting, so the environment or the config file may give it instead.
+        """
+        _check_keywords(options, [*ConnectKeywords.__annotations__, "config_file"])
         return cls(NatsTransport(load_settings(options, config_file)))
 
     @classmethod

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.client.client import Client, ConnectOptions, JobFilters, PromptOptions
+from cosmo_deerflow.client.client import Client, JobFilters, PromptOptions
 from cosmo_deerflow.client.files import ResultFile
 from cosmo_deerflow.client.follower import JobProgress, OnProgress
 from cosmo_deerflow.client.job import InputRequired, Job, OnQuestion, ReplyValue
@@ -22,6 +22,7 @@ from cosmo_deerflow.client.uploads import FileInput
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.questions import Question
 from cosmo_deerflow.model.results import JobInfo, JobStatus
+from cosmo_deerflow.settings.keywords import ConnectKeywords
 
 R = TypeVar("R")
 
@@ -234,7 +235,7 @@ class SyncClient:
         self._made, self._pid, self._portal = make_client(), os.getpid(), _Portal()
 
     @classmethod
-    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectOptions]) -> Self:
+    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectKeywords]) -> Self:
         """As `Client.connect`. It connects at its first use."""
         return cls(lambda: Client.connect(config_file=config_file, **options))
 

@@ -1,3 +1,4 @@
+# Generated from the settings' fields by scripts/write_keywords.py. Do not edit.
 """The settings as typed keywords, for `**settings: Unpack[...]`. None counts as unset."""
 
 from collections.abc import Mapping, Sequence
@@ -5,15 +6,6 @@ from pathlib import Path
 from typing import Required, TypedDict
 
 from cosmo_deerflow.model.requests import Mode
-
-
-class NatsKeywords(TypedDict, total=False):
-    """The keywords that say where NATS is."""
-
-    nats_context: str | None
-    nats_url: str | None
-    nats_creds: str | Path | None
-    nats_ca_file: str | Path | None
 
 
 class CallerKeywords(TypedDict, total=False):
@@ -26,8 +18,17 @@ class CallerKeywords(TypedDict, total=False):
     operator: bool
 
 
+class NatsKeywords(TypedDict, total=False):
+    """The settings of the way to NATS."""
+
+    nats_context: str | None
+    nats_url: str | None
+    nats_creds: str | Path | None
+    nats_ca_file: str | Path | None
+
+
 class HostKeywords(TypedDict, total=False):
-    """The keywords that say how much work to take, and from whom."""
+    """The settings that say how much work to take, and from whom."""
 
     callers: Mapping[str, CallerKeywords] | None
     max_runs: int | None
@@ -40,7 +41,7 @@ class HostKeywords(TypedDict, total=False):
 
 
 class AgentKeywords(HostKeywords, total=False):
-    """The keywords of a Synadia agent."""
+    """The settings of a Synadia agent: its address, and who may call it."""
 
     agent: str | None
     owner: str | None
@@ -51,7 +52,7 @@ class AgentKeywords(HostKeywords, total=False):
 
 
 class GatewayKeywords(TypedDict, total=False):
-    """The keywords that say where DeerFlow is and how to log in."""
+    """The settings of the way to DeerFlow's Gateway."""
 
     deerflow_url: str | None
     deerflow_username: str | None
@@ -64,7 +65,7 @@ class GatewayKeywords(TypedDict, total=False):
 
 
 class RunKeywords(GatewayKeywords, HostKeywords, total=False):
-    """The keywords of DeerFlow's runs and jobs."""
+    """The settings of DeerFlow's runs and jobs."""
 
     mode: Mode | None
     model: str | None
@@ -81,8 +82,8 @@ class RunKeywords(GatewayKeywords, HostKeywords, total=False):
     token_budget: int | None
 
 
-class ToolKeywords(TypedDict, total=False):
-    """The keywords of the MCP server."""
+class ToolServerKeywords(TypedDict, total=False):
+    """Where the MCP server listens, and what it offers."""
 
     tools: Mapping[str, Mapping[str, object]] | None
     tools_port: int | None
@@ -90,7 +91,7 @@ class ToolKeywords(TypedDict, total=False):
     tools_token: str | None
 
 
-class SettingKeywords(ToolKeywords, RunKeywords, AgentKeywords, NatsKeywords, total=False):
+class SettingKeywords(ToolServerKeywords, RunKeywords, AgentKeywords, NatsKeywords, total=False):
     """Every setting but `neuron_id`, which most constructors take as a parameter of their own."""
 
     synapse: str | None
@@ -104,3 +105,13 @@ class AllKeywords(SettingKeywords, total=False):
     """Every setting."""
 
     neuron_id: str | None
+
+
+class ConnectKeywords(NatsKeywords, total=False):
+    """The settings of a Client."""
+
+    agent: str | None
+    owner: str | None
+    session: str | None
+    caller_grace_s: float | None
+    key_secret: str | None

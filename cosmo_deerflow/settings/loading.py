@@ -1,4 +1,7 @@
-"""Every setting, and where its value comes from: flags, then the environment, then the file."""
+"""Every setting, and where its value comes from: flags, then the environment, then the file.
+
+A setting is declared once, as a field. After changing one, run scripts/write_keywords.py for the type checkers.
+"""
 
 import hashlib
 import os

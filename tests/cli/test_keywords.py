@@ -7,6 +7,7 @@ from cosmo_deerflow.settings.common import HostSettings, NamedCaller, NatsSettin
 from cosmo_deerflow.settings.gateway import GatewaySettings
 from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.settings.runs import RunSettings
+from scripts import write_keywords
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,10 @@ from cosmo_deerflow.settings.runs import RunSettings
 )
 def test_the_typed_keywords_are_the_settings(typed, model):
     assert set(typed.__annotations__) == set(model.model_fields)
+
+
+def test_the_typed_keywords_were_written_from_the_settings_as_they_are_now():
+    assert write_keywords.PATH.read_text() == write_keywords.source(), "run `python scripts/write_keywords.py`"
 
 
 @pytest.mark.parametrize("value", ["pro", None])
