@@ -13,8 +13,8 @@ from tempfile import TemporaryFile
 from tests.harness.callers import until
 from tests.harness.forked import Forked
 
-# All that we send a terminal ourselves: styles, erasing a line, cursor up, hiding and showing the cursor.
-OWN_SEQUENCES = re.compile(r"\x1b\[(?:[\d;]*m|2K|1A|\?25[lh])")
+# All that we send a terminal ourselves: styles, erasing a line or all below, cursor up, and cursor and wrap modes.
+OWN_SEQUENCES = re.compile(r"\x1b\[(?:[\d;]*m|2K|J|1A|\?(?:7|25)[lh])")
 CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e]")
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\x1b]8;;http://example.com\x1b\\\u202eEND"
 
@@ -76,11 +76,13 @@ class Terminal:
     def screen(self):
         """What is left standing, scrollback included."""
         rows, at = [""], 0
-        for part in re.split(r"(\x1b\[1A|\x1b\[2K|\n)", self.raw):
+        for part in re.split(r"(\x1b\[1A|\x1b\[2K|\x1b\[J|\n)", self.raw):
             if part == "\x1b[1A":
                 at -= 1
             elif part == "\x1b[2K":
                 rows[at] = ""
+            elif part == "\x1b[J":
+                del rows[at + 1 :]
             elif part == "\n":
                 at += 1
                 rows += [""] * (at + 1 - len(rows))

@@ -1,10 +1,11 @@
 """What is decided without a server: arguments, chunks as records, Markdown."""
 
 import io
+import re
 
 import click
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
@@ -110,14 +111,48 @@ def test_a_schema_is_json_or_a_file(data, tmp_path):
     assert read_schema(str(tmp_path / "s.json")) == read_schema(' {"type": "object"}') == {"type": "object"}
 
 
-def rendered(parts):
-    stream = MarkdownStream(Console(file=io.StringIO(), width=80))
-    lines = []
-    for part in parts:
+def rendered(parts, widths=(80,)):
+    """The window has the next of `widths` for each part."""
+    stream, lines = MarkdownStream(console := Console(file=io.StringIO())), []
+    for at, part in enumerate(parts):
+        console.width = widths[at % len(widths)]
         stream.add(part)
-        lines += stream.take_finished()
+        lines += stream.take_finished() + stream.take_settled()
     lines += stream.take_all()
     return list(filter(None, ("".join(segment.text for segment in line).rstrip() for line in lines)))
+
+
+LONG_BLOCKS = f"""Plain words {"and more " * 9}then **bold {"that goes on " * 9}to here**,
+`code {"x " * 50}y`, a_name, 2 * 3,
+a [citation:{"Long title " * 9}](http://example.com/{"a" * 90}), <http://example.com/{"b" * 90}> and a list:
+- {"数据很多。" * 30}
+- ~~{"struck out " * 9}text~~ [1] and _{"leaning " * 12}words_
+
+{"".join(f"{number}. item{chr(10)}" for number in range(1, 13))}
+> {"A quote goes on. " * 12}
+>
+> And on.
+
+```python
+{"x = 1; " * 20}
+
+y = 2
+```
+"""
+
+
+def test_lines_that_are_taken_before_their_block_ends_are_those_of_the_whole():
+    assert rendered(re.findall("(?s).{1,3}", LONG_BLOCKS)) == rendered([LONG_BLOCKS])
+
+
+@settings(max_examples=8, deadline=None)
+@given(st.integers(7, 60), st.lists(st.integers(20, 140), min_size=1, max_size=5))
+def test_no_character_is_lost_or_repeated_when_the_width_changes(step, widths):
+    parts = [LONG_BLOCKS[at : at + step] for at in range(0, len(LONG_BLOCKS), step)]
+    pieced, whole = (
+        re.sub(r"[\s▌]", "", "".join(lines)) for lines in (rendered(parts, widths), rendered([LONG_BLOCKS]))
+    )
+    assert pieced == whole
 
 
 def test_markdown_reads_the_same_however_it_is_cut_and_hides_nothing():
@@ -139,6 +174,7 @@ def test_what_is_redrawn_does_not_grow_with_the_answer(piece):
     for _ in range(200):
         stream.add(piece)
         stream.take_finished()
+        stream.take_settled()
     assert 0 < len(stream.preview()) < 100
 
 

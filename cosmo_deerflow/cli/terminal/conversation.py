@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -182,7 +183,7 @@ class Conversation:
 
         typing = Steerer(call, output, self._interrupts.press)
         try:
-            with logging_to(output), without_echo():
+            with logging_to(output), without_echo(sys.stdin.fileno()):
                 async with typing:
                     end = await run_call(made, output, self._interrupts)
         finally:

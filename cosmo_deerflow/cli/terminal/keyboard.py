@@ -18,16 +18,25 @@ def discard_typed() -> None:
 
 
 @contextmanager
-def without_echo() -> Iterator[None]:
-    """What is typed meanwhile is kept, but not shown: it would push stale lines out of what is being redrawn."""
-    descriptor = sys.stdin.fileno()
-    modes = termios.tcgetattr(descriptor)
-    termios.tcsetattr(descriptor, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+def without_echo(terminal: int) -> Iterator[None]:
+    """Keeps what is typed meanwhile from being shown, since an echo would move the cursor of a LiveArea."""
+    was_on = _set_echo(terminal, False)
     try:
         yield
     finally:
-        with suppress(termios.error):
-            termios.tcsetattr(descriptor, termios.TCSANOW, modes)
+        if was_on:
+            _set_echo(terminal, True)
+
+
+def _set_echo(terminal: int, is_on: bool) -> bool:
+    """Gives whether the echo was on. A background job changes nothing, since the terminal would stop it for that."""
+    with suppress(termios.error, OSError):  # the terminal is gone, or is not this process's own
+        if os.tcgetpgrp(terminal) == os.getpgrp():
+            modes = termios.tcgetattr(terminal)
+            local = modes[3] | termios.ECHO if is_on else modes[3] & ~termios.ECHO
+            termios.tcsetattr(terminal, termios.TCSANOW, [*modes[:3], local, *modes[4:]])
+            return bool(modes[3] & termios.ECHO)
+    return False
 
 
 async def typed_line() -> str:

@@ -1,14 +1,15 @@
 """Records for a person: what is finished scrolls away, and what is under way is redrawn below it."""
 
+from collections.abc import Callable
 from typing import assert_never
 
-from rich.console import Console, Group, RenderableType
-from rich.live import Live
+from rich.console import Console, Group
 from rich.segment import SegmentLines
 from rich.spinner import Spinner
 from rich.text import Text
 
 from cosmo_deerflow.cli.terminal import lines, records
+from cosmo_deerflow.cli.terminal.live_area import LiveArea
 from cosmo_deerflow.cli.terminal.markdown import Lines, MarkdownStream
 
 # What these do shows as the plan, a subagent or the question.
@@ -29,7 +30,8 @@ class Screen:
         self._is_live = is_live
         self._is_interactive = is_interactive
         self._command = command
-        self._live: Live | None = None
+        self._area = LiveArea(console)
+        self._elapsed_s = 0.0
         self._spinner = Spinner("dots", style="cyan")
         self._text = MarkdownStream(console)
         self._message: int | None = None
@@ -40,7 +42,13 @@ class Screen:
         self._is_typing = False
 
     def show(self, record: records.Record) -> None:
+        was_drawn = self._area.is_drawn
         self._is_typing = False
+        self._show(record)
+        if was_drawn and not self._area.is_drawn:  # waiting for the next frame would make it flicker
+            self.draw(self._elapsed_s)
+
+    def _show(self, record: records.Record) -> None:
         match record:
             case records.Start():
                 pass
@@ -93,7 +101,9 @@ class Screen:
     def draw(self, elapsed_s: float) -> None:
         if not self._is_live or self._is_typing:
             return
-        self._print_text(self._text.take_finished())
+        self._elapsed_s = elapsed_s
+        self._print_text(self._text.take_finished)
+        self._print_text(self._text.take_settled)
         rows = [
             *(lines.plan(self._plan) if self._plan else []),
             *(lines.tool(use, lines.RUNNING) for use in self._tools.values() if use.name not in _SHOWN_OTHERWISE),
@@ -101,17 +111,12 @@ class Screen:
         ]
         room = max(self._console.height - 4, 2)
         rows = rows[-(room // 2) :]
-        preview = self._text.preview()[-(room - len(rows)) :]
+        # Rows that a narrower window pushes into the scrollback cannot be erased, so the preview is kept short.
+        preview = self._text.preview()[-max(room // 3, 1) :]
         cost = f"  {lines.clock(elapsed_s)}" + (f", {self.tokens:,} tokens" if self.tokens else "")
         self._spinner.text = Text.assemble(lines.note(self.doing or "Working", ""), (cost, "dim"))
-        parts: list[RenderableType] = [Text()] if self._last_kind else []
-        parts += [SegmentLines(preview, new_lines=True), Text()] if preview else []
-        if self._live is None:
-            self._live = Live(
-                console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-            )
-            self._live.start()
-        self._live.update(Group(*parts, *map(_one_row, rows), self._spinner), refresh=True)
+        above: Lines = [*self._gap_before_text(), *preview, []] if preview else [[]] if self._last_kind else []
+        self._area.draw(Group(SegmentLines(above, new_lines=True), *map(_one_row, rows), self._spinner))
 
     def close(self) -> None:
         self._settle()
@@ -139,10 +144,7 @@ class Screen:
 
     def _settle(self) -> None:
         """Ends the redrawing, and prints what it showed."""
-        if self._live:
-            self._live.update(Group())
-            self._live.stop()
-            self._live = None
+        self._area.close()
         self._flush_text()
         if self._is_live:
             unfinished = [use for use in self._tools.values() if use.name not in _SHOWN_OTHERWISE]
@@ -156,17 +158,24 @@ class Screen:
         self._plan = None
 
     def _flush_text(self) -> None:
-        self._print_text(self._text.take_all())
+        self._print_text(self._text.take_all)
 
-    def _print_text(self, rendered: Lines) -> None:
-        if rendered:
-            self._console.print(SegmentLines([[], *rendered] if self._last_kind else rendered, new_lines=True))
+    def _print_text(self, take: Callable[[], Lines]) -> None:
+        gap = self._gap_before_text()  # taking the lines may end their block
+        if taken := take():
+            self._area.erase()
+            self._console.print(SegmentLines([*gap, *taken], new_lines=True))
             self._last_kind = "text"
+
+    def _gap_before_text(self) -> Lines:
+        goes_on = self._last_kind == "text" and self._text.is_mid_block
+        return [] if goes_on or not self._last_kind else [[]]
 
     def _print(self, kind: str, *rows: Text, wrap: bool = False) -> None:
         """A blank line parts things of different kinds. Without `wrap`, a command can be copied as one line."""
         if not rows:
             return
+        self._area.erase()
         if self._last_kind not in ("", kind) and self._console.is_terminal:
             self._console.print()
         self._last_kind = kind
