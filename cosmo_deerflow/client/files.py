@@ -1,8 +1,10 @@
 """A job's files, fetched in pieces where they are large, and saved whole or not at all."""
 
+import filecmp
 import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,21 +50,21 @@ class ResultFile:
         return b"".join([piece async for piece in self.pieces()])
 
     async def save(self, folder: str | os.PathLike[str] = ".") -> Path:
-        """Writes the file into `folder`, under a safe name that overwrites nothing, and returns its path."""
+        """Writes the file into `folder`, under a safe name that overwrites nothing, and returns its path.
+
+        If an earlier save left the same content there under this name, it returns that file's path instead.
+        """
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".cosmo-deerflow-", dir=folder) as scratch:
-                part = Path(scratch, "part")
+                part = _claim(self.name, scratch)
+                part.unlink()  # the SDK's file is private, and a saved one gets the usual mode
                 with part.open("wb") as file:
                     async for piece in self.pieces():
                         file.write(piece)
-                # The SDK makes the name safe, and claims a free one with an empty file.
-                [claimed] = save_attachments([Attachment(filename=self.name, content="")], folder)
-                assert claimed.path
-                os.replace(part, claimed.path)
+                return _copy_of(part, Path(folder)) or part.replace(_claim(self.name, folder))
         except OSError as error:
             raise SaveFailed(f"{quoted(self.name)} could not be saved in {folder}: {error.strerror}") from None
-        return Path(folder, claimed.path.name)
 
     async def pieces(self) -> AsyncIterator[bytes]:
         """The content in order. Raises PartLost if the file changes meanwhile."""
@@ -83,3 +85,22 @@ class ResultFile:
                 raise PartLost(f"A piece of the file {quoted(self.name)} does not fit its place")
             offset += len(data)
             yield data
+
+
+def _claim(name: str, folder: str | os.PathLike[str]) -> Path:
+    """Makes an empty file in `folder`. The SDK makes `name` safe, and numbers it if it is taken."""
+    [claimed] = save_attachments([Attachment(filename=name, content="")], folder)
+    assert claimed.path
+    return Path(folder, claimed.path.name)
+
+
+def _copy_of(file: Path, folder: Path) -> Path | None:
+    """The regular file in `folder` with the content of `file` and its name, or that name as `_claim` numbers it."""
+    path, number = folder / file.name, 1
+    while os.path.lexists(path):
+        with suppress(OSError):  # a file that cannot be read is no copy
+            if not path.is_symlink() and filecmp.cmp(file, path, shallow=False):
+                return path
+        number += 1
+        path = folder / f"{file.stem} ({number}){file.suffix}"
+    return None

@@ -195,14 +195,14 @@ class Job(Generic[T]):
         return (await pieces.transcript(self._follower, TranscriptRequest(await self._follower.ref()))).text
 
     async def export(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Saves the transcript as `conversation.md`, and the files of all its turns. Gives their paths, that first."""
+        """Saves the transcript as `conversation.md`, and then the files of all its turns. Gives their paths."""
         whole = await pieces.transcript(self._follower, TranscriptRequest(await self._follower.ref()))
         data = whole.text.encode()
         files = [ResultFile.of(File("conversation.md", len(data), data))]
         for file in whole.files:
             fetch = partial(pieces.file_piece, self._follower, str(file.handle))
             files.append(ResultFile.of(File(file.filename, file.size or 0), fetch))
-        return [await file.save(folder) for file in files]
+        return list(dict.fromkeys([await file.save(folder) for file in files]))
 
     async def delete(self) -> str:
         """Stops and erases the job's whole conversation, and frees its keys. The text says what DeerFlow keeps."""

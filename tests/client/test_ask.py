@@ -32,6 +32,8 @@ async def test_a_recorded_run_saves_its_file_beside_an_older_one_and_replays(ask
     assert ran.code == 0
     assert [use["name"] for use in ran.of("tool_use")] == ["write_file", "present_files"]
     assert [file["path"] for file in ran.of("file")] == ["report (2).md"]
+    again = await piped(*ask, "--result", ran.records[-1]["handle"], "--json", cwd=tmp_path)
+    assert [file["path"] for file in again.of("file")] == ["report (2).md"]
     kept = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert kept == {"report.md": b"mine", "report (2).md": REPORT, "run.jsonl": ran.out}
     assert (await piped("replay", tmp_path / "run.jsonl")).out == b"Report ready."

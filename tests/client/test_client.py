@@ -44,7 +44,7 @@ async def test_a_run_gives_its_text_files_and_cost_and_its_conversation_goes_on(
     assert first.usage.total_tokens >= first.usage.input_tokens >= 300
     assert await first.files["report.md"].read() == REPORT
     saved = [await first.files["report.md"].save(tmp_path / "new") for _ in range(2)]
-    assert [(path.name, path.read_bytes()) for path in saved] == [("report.md", REPORT), ("report (2).md", REPORT)]
+    assert [(path.name, path.read_bytes()) for path in saved] == [("report.md", REPORT)] * 2
     second = await client.run("@read a.txt", conversation=first.conversation, files=[("a.txt", b"it is 42")])
     assert "it is 42" in second.text and second.conversation == first.conversation
     assert (await client.job(first.handle).result()).text == first.text
