@@ -7,6 +7,7 @@ import signal
 from cosmo_deerflow.cli.terminal.history import JobHistory
 from tests.client.conftest import asks, flags_of, on_gateways, play
 from tests.client.running import on_terminal, piped
+from tests.client.scripted import run, scripted, send, summary
 from tests.harness.callers import until
 from tests.jobs.conftest import STALLED, note
 from tests.team.asking import new_word
@@ -116,3 +117,32 @@ async def test_a_line_typed_during_a_run_steers_it_and_continue_shows_the_last_t
     async with on_terminal("chat", *flags_of(host), "--continue", conversation) as terminal:
         await Person(terminal).leaves()
     assert re.search(rf"{words}.*The report\..*Early\.", terminal.screen, re.DOTALL)
+
+
+async def test_off_clears_a_choice_for_the_chat_or_for_one_prompt_and_is_never_a_prompt(shared_nats, tmp_path):
+    async def script(_, stream):
+        await send(stream, run(), "ok", summary("ok"))
+
+    (tmp_path / "a.txt").write_text("a")
+    chosen = {"mode": "pro", "model": "m", "assistant": "helper", "token_budget": 500, "wrap_up": True}
+    flags = ["--mode", "pro", "--model", "m", "--assistant", "helper", "--budget", "500", "--wrap-up"]
+    async with (
+        scripted(shared_nats.url, script) as host,
+        on_terminal("chat", *host.flags, *flags, cwd=tmp_path) as terminal,
+    ):
+        person = Person(terminal)
+        for line in [
+            *("/budget off once", "all", "/attach a.txt"),
+            *(f"/{name} off" for name in ("mode", "model", "assistant", "wrap-up", "attach", "final", "detach")),
+            *("/budget OFF", "none", "/budget 70", "/wrap-up on", "again"),
+        ]:
+            await person.types(line)
+        await person.leaves()
+    prompts = [input for input in host.inputs if "prompt" in input]
+    assert [(it["prompt"], {name: it[name] for name in (*chosen, "attachments") if name in it}) for it in prompts] == [
+        ("once", {name: value for name, value in chosen.items() if name != "token_budget"}),
+        ("all", chosen),
+        ("none", {}),
+        ("again", {"token_budget": 70, "wrap_up": True}),
+    ]
+    assert "error" not in terminal.text

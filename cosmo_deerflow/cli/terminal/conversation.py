@@ -43,7 +43,8 @@ from cosmo_deerflow.synadia.commands import USAGE, read_command
 
 LISTED_JOBS = 10
 SHOWN_JOBS, SHOWN_LINES = 3, 200  # of a conversation that is gone on with
-_STICKY = {"mode": "mode", "model": "model", "assistant": "assistant", "budget": "token_budget"}
+_STICKY = {"/mode": "mode", "/model": "model", "/assistant": "assistant", "/budget": "token_budget"}
+_FOR_ONE_PROMPT = ("/detach", "/final", "/key", "/schema", "/evidence")
 _OWN = {
     "attach": ("/attach PATH...", "send these files with the next prompt; alone, drop them"),
     "new": ("/new", "start a new conversation"),
@@ -53,7 +54,8 @@ _OWN = {
 }
 COMMANDS = {name: usage for name, usage in USAGE.items() if name not in ("list", "file")} | _OWN
 _KEYS = (
-    "/mode, /model, /assistant and /budget with no PROMPT hold for the rest of the chat.\n"
+    "/mode, /model, /assistant and /budget with no PROMPT hold for the rest of the chat, as /wrap-up on does.\n"
+    "The value `off` clears each of them.\n"
     "Tab completes commands and skills. Alt-Enter starts a new line. Ctrl-C stops the run.\n"
     "A line typed during a run steers it, and /finish there has it write up what it has."
 )
@@ -138,19 +140,33 @@ class Conversation:
                     await self._peer.client.request(PlainRequest("new"))
                 self._start_afresh()
             case ["/status" | "/transcript" | "/delete" as command] if self._handle:
-                await self._prompt(f"{command} {self._handle}")
-            case [command, value] if command[:1] == "/" and (name := _STICKY.get(command[1:])):
+                await self._prompt(f"{command} {self._handle}", self.choices)
+            case ["/wrap-up", value] if value.lower() in ("on", "off"):
+                self.choices = replace(self.choices, wrap_up=value.lower() == "on")
+                self._note(f"From now on wrap-up is {value.lower()}.")
+            case [command, value, *prompt] if command in _STICKY and value.lower() == "off":
+                cleared = self.choices.without(_STICKY[command])
+                if prompt:
+                    await self._prompt(prompt[0], cleared)
+                else:
+                    self.choices = cleared
+                    self._note(f"From now on the host decides the {command[1:]}.")
+            case [command, value] if name := _STICKY.get(command):
                 chosen = getattr(read_command(f"{typed} prompt", signed=True), name)
                 self.choices = replace(self.choices, **{name: chosen})
                 self._note(f"From now on the {command[1:]} is {value}.")
+            case [command, value] if command in _FOR_ONE_PROMPT and value.lower() == "off":
+                self._note(f"{command} holds for one prompt only, so it is off already.")
             case _:
-                await self._prompt(typed)
+                await self._prompt(typed, self.choices)
 
     def _start_afresh(self) -> None:
         self.choices, self._asking, self._handle = replace(self.choices, conversation=None), None, None
         self._note("The next prompt starts a new conversation.")
 
     def _attach(self, names: str) -> None:
+        if names.lower() == "off" and not Path(names).is_file():
+            names = ""
         try:
             # A path with spaces may be typed plainly, or quoted as a terminal does for a dropped file.
             words = [names] if Path(names).expanduser().is_file() else shlex.split(names)
@@ -161,16 +177,16 @@ class Conversation:
         self._files = (*self._files, *paths) if paths else ()
         self._note(f"The next prompt takes: {', '.join(path.name for path in self._files) or 'no files'}")
 
-    async def _prompt(self, typed: str) -> None:
+    async def _prompt(self, typed: str, choices: Choices) -> None:
         request = read_command(typed, signed=True)
         if isinstance(request, str):
             self._console.print(Text(escape_controls(request)))
         elif self._asking and request == RunRequest(typed):
             await self._send(RunRequest(reply=Reply(typed, handle=self._asking)))
         elif isinstance(request, RunRequest) and request.detach:  # in this conversation it would block the chat
-            await self._send(replace(self.choices, conversation=None).applied_to(request))
+            await self._send(replace(choices, conversation=None).applied_to(request))
         else:
-            await self._send(self.choices.applied_to(request))
+            await self._send(choices.applied_to(request))
 
     async def _send(self, request: Request) -> None:
         view = View(may_ask=True, command=None)

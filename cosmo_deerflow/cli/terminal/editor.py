@@ -49,7 +49,7 @@ class _Commands(Completer):
                 if f"/{name}".startswith(command):
                     yield Completion(f"/{escape_line(name)}", -len(command), display_meta=escape_line(meaning)[:60])
         elif command == "/mode":
-            yield from (Completion(mode, -len(rest)) for mode in get_args(Mode) if mode.startswith(rest))
+            yield from (Completion(mode, -len(rest)) for mode in (*get_args(Mode), "off") if mode.startswith(rest))
         elif command == "/attach":
             yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
 

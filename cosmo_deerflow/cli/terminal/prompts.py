@@ -34,6 +34,9 @@ class Choices:
     def given(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name) not in (None, False)]
 
+    def without(self, name: str) -> "Choices":
+        return Choices(**{kept: getattr(self, kept) for kept in self.given() if kept != name})
+
     def applied_to(self, request: Request) -> Request:
         """A command in the prompt, such as `/mode pro`, beats the choice."""
         if isinstance(request, RunRequest):
