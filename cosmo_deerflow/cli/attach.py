@@ -34,7 +34,12 @@ log = logging.getLogger(__name__)
         *NatsSettings.model_fields,
         "synapse",
         "namespace",
-    ]
+    ],
+    max_runs="TASKs that the agent works on at once. Default: {default}.",
+    max_queue="TASKs that may wait for one of those to end. Default: {default}.",
+    run_timeout_s="A TASK fails if the agent takes longer than this. Default: {default}.",
+    query_timeout_s="How long a workflow has to answer the agent's question. Default: {default}.",
+    drain_s="How long TASKs get to finish at shutdown. Default: {default}.",
 )
 def attach(address: str, capabilities: tuple[str, ...], sign: bool, **flags: object) -> None:
     """Host a Synadia agent as a Neuron."""

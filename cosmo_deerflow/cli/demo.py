@@ -85,7 +85,7 @@ async def _run_until_signalled(given: Settings) -> bool:
 
 
 @click.command()
-@setting_flags(DEERFLOW_SETTINGS)
+@setting_flags(DEERFLOW_SETTINGS, deerflow_url="DeerFlow's Gateway, or the proxy in front of it. Default: a stand-in.")
 def demo(**flags: Any) -> int:
     """Show a cosmonapse dispatch and Synadia prompts, with no set-up. Exits 1 if a step fails.
 

@@ -30,7 +30,9 @@ CENSUS_WAITS_S = (0.4, 2)
         *NatsSettings.model_fields,
         "synapse",
         "namespace",
-    ]
+    ],
+    owner="The owner token in the subject. Required.",
+    max_runs="Prompts that the Neuron works on at once. Default: {default}.",
 )
 def expose(
     neuron_id: str, agent: str | None, input_key: str, json_input: bool, description: str, **flags: object

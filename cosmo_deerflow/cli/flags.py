@@ -12,22 +12,29 @@ from cosmo_deerflow.settings.loading import DEFAULT_CONFIG_FILE, TABLES, Setting
 F = TypeVar("F", bound=Callable[..., object])
 
 
-def _help(name: str) -> str:
+def _help(name: str, own: str | None) -> str:
     field = Settings.model_fields[name]
     default = field.default.get_secret_value() if isinstance(field.default, SecretStr) else field.default
+    if own:
+        return own.format(default=default)
     return f"{field.description}" + (f" Default: {default}." if default else "")
 
 
-def setting_flags(names: Iterable[str] = Settings.model_fields) -> Callable[[F], F]:
-    """Flags stay text here, so that a value is checked the same way wherever it came from."""
+def setting_flags(names: Iterable[str] = Settings.model_fields, /, **helps: str) -> Callable[[F], F]:
+    """Gives a command a flag for each of the settings `names`, and `--config-file`.
+
+    A field describes what its setting means to `start`. `helps` has the help for those that mean something else
+    here, with `{default}` for the default. Flags stay text, so that a value is checked the same way wherever it
+    came from.
+    """
 
     def decorate(command: F) -> F:
         for name in reversed([name for name in dict.fromkeys(names) if name not in TABLES]):
             flag = "--" + name.replace("_", "-")
             if Settings.model_fields[name].annotation is bool:
-                option = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=_help(name))
+                option = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=_help(name, helps.get(name)))
             else:
-                option = click.option(flag, metavar="VALUE", help=_help(name))
+                option = click.option(flag, metavar="VALUE", help=_help(name, helps.get(name)))
             command = option(command)
         described = f"TOML file of settings. Default: {DEFAULT_CONFIG_FILE}."
         return click.option("--config-file", type=click.Path(path_type=Path), help=described)(command)

@@ -9,6 +9,7 @@ import click
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.host.process import Process, serve
 from cosmo_deerflow.settings.common import NatsSettings
+from cosmo_deerflow.settings.tools import DEFAULT_TOOLS_PORT
 from cosmo_deerflow.tools.install import TOKEN_VARIABLE, deerflow_entry, install, interceptor_source
 from cosmo_deerflow.tools.server import checked_token, own_database, serve_tools
 
@@ -28,7 +29,12 @@ SETTINGS = (
 )
 @click.option("--print-entry", is_flag=True, help="Print the entry for DeerFlow's extensions_config.json, and exit.")
 @click.option("--print-interceptor", is_flag=True, help="Print DeerFlow's cosmo_deerflow_interceptor.py, and exit.")
-@setting_flags(SETTINGS)
+@setting_flags(
+    SETTINGS,
+    tools_port=f"The MCP server's port. Default: {DEFAULT_TOOLS_PORT}.",
+    job_store="The hosts' job store, as sqlite:///PATH or postgresql://... It shows which job makes a call.",
+    drain_s="How long tool calls get to finish at shutdown. Default: {default}.",
+)
 def tools(checkout: Path | None, print_entry: bool, print_interceptor: bool, **flags: object) -> None:
     """Serve each [tools.NAME] of the config file to DeerFlow, as an MCP server."""
     if bool(checkout) + print_entry + print_interceptor > 1:

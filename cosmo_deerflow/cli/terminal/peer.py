@@ -10,7 +10,7 @@ from cosmo_deerflow.cli.flags import F, setting_flags
 from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
 from cosmo_deerflow.cli.terminal.output import COMMAND
 from cosmo_deerflow.client import Client, Job, StopResult
-from cosmo_deerflow.client.nats import NatsTransport
+from cosmo_deerflow.client.nats import LOCAL_URL, NatsTransport
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.requests import JobRef
@@ -19,7 +19,15 @@ from cosmo_deerflow.synadia.remote import RemoteAgent
 
 
 def agent_flags(command: F) -> F:
-    return setting_flags(["agent", "owner", "session", *NatsSettings.model_fields])(command)
+    """Gives a caller's command the flags that say which agent to call, and where NATS is."""
+    return setting_flags(
+        ["agent", "owner", "session", *NatsSettings.model_fields],
+        agent="The kind of agent to call: the first part of its address. Default: {default}.",
+        owner="The owner of the agent to call. Default: any, if only one matches.",
+        session="The named session to call. Default: the agent that has none.",
+        nats_url="NATS server, or several with commas; may hold a token or user:password. "
+        f"Default: the selected context's, or else {LOCAL_URL}.",
+    )(command)
 
 
 def ask_command(flags: Mapping[str, object]) -> str:
