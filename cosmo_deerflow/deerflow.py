@@ -106,7 +106,7 @@ class ServiceNeuron(TextNeuron):
                 return earlier
             request = repair
         try:
-            if task.max_tool_calls is None and current_caller_gate() is None:  # no card
+            if task.max_tool_calls is None and current_caller_gate() is None:  # the Axon has no Glia card
                 result = await self.service.handle(request, context)
             else:
                 guard = ToolGuard(task.max_tool_calls)
@@ -142,7 +142,7 @@ def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool)
 
 
 async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Json:
-    """A ChatReceptor shows only `response`, and a CLARIFICATION as raw JSON."""
+    """`answer` for a ChatReceptor, which shows only `response`, and would show a CLARIFICATION as raw JSON."""
     addition = files_note([file.filename for file in answer.files])
     if answer.stop_reason:
         addition += MESSAGE_SEPARATOR + early_note(answer.stop_reason)
@@ -175,7 +175,7 @@ class DeerFlowNeuron(ServiceNeuron):
     ) -> None:
         self._settings = loaded = load_settings(settings, config_file)
         self._nats = NatsConnection(loaded)  # connects only for objects or the queue
-        self._tools: EmbeddedTools | None = None  # its DeerFlowAxon's
+        self._tools: EmbeddedTools | None = None  # set by a DeerFlowAxon that serves tools
         self._runtime = Runtime(loaded, self._nats.connect)
         super().__init__(self._service(f"neuron.{scope}", scope), stated_limit(max_signal_bytes))
 
@@ -186,7 +186,7 @@ class DeerFlowNeuron(ServiceNeuron):
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Afterwards it can serve again, as when its Dendrite is started a second time."""
+        """Drains and disconnects. Afterwards it can serve again, as when its Dendrite is started a second time."""
         if self._tools:  # the runs that drain may yet call them
             await self.service.drain()
             await self._tools.aclose()

@@ -48,7 +48,8 @@ EXIT_CODES: dict[records.Outcome, int] = {
     "interrupted": 130,
 }
 _NO_HANDLE = "--"  # the value of a bare --result
-_FOR_THE_JOB = re.compile(r"\s*/(?:(?:stop|status|finish|transcript|delete)\s*$|steer\s)")  # that a flag names
+# These commands name no job here, and are for the one that --key, --last or --result names.
+_FOR_THE_JOB = re.compile(r"\s*/(?:(?:stop|status|finish|transcript|delete)\s*$|steer\s)")
 _FOR_ANY_AGENT = ("mode", "model", "assistant")
 
 
@@ -148,7 +149,7 @@ def ask(
 
     Exit status: 0 answer, 1 failure, 2 usage, 3 a question is open, 130 Ctrl-C.
     """
-    # Not settings here: a host's defaults in the shared config file must not become this caller's choices.
+    # These are not read as settings, since a host's defaults in a shared config file are not this caller's choices.
     choices = Choices(**{field.name: flags.pop(field.name) for field in fields(Choices)})
     if choices.key and result not in (None, _NO_HANDLE) and not is_handle(str(result)):
         words, result = (str(result), *words), _NO_HANDLE  # in `--key K --result yes`, that is the answer
@@ -193,7 +194,7 @@ def _named_job(result: str | None, choices: Choices, last: bool, *, has_prompt: 
 
 
 def _takes_stdin(text: str) -> bool:
-    """A command such as `/stop HANDLE` has no use for it, and may be in a loop that reads it."""
+    """Whether stdin is read. A command such as `/stop HANDLE` needs none, and may be in a loop that reads it."""
     with suppress(BridgeError):
         return isinstance(read_command(text, signed=True), RunRequest)
     return not _FOR_THE_JOB.match(text)
@@ -225,5 +226,5 @@ def _created(path: Path | None) -> Iterator[IO[bytes] | None]:
         yield file
     finally:
         if file:
-            with suppress(OSError):  # only what a failed write left over, and that is reported
+            with suppress(OSError):  # closing fails only after a failed write, which is reported
                 file.close()

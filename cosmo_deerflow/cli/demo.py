@@ -38,7 +38,7 @@ CHECK_S = 5
 
 
 async def _require_deerflow(settings: Settings) -> None:
-    """A host outlives a Gateway that is down, but there would be nothing to show."""
+    """Raises unless DeerFlow answers. A host would start without it, but there would be nothing to show."""
     gateway = Gateway(settings)
     try:
         await asyncio.wait_for(gateway.models(), CHECK_S)
@@ -77,7 +77,7 @@ async def _run(given: Settings) -> bool:
 
 
 async def _run_until_signalled(given: Settings) -> bool:
-    """Our `nats-server` is in a session of its own, and would outlive a process that a signal simply ended."""
+    """Runs the demo, and tidies up at a signal. Our `nats-server` has its own session, and would outlive us."""
     running = asyncio.create_task(_run(given))
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, running.cancel)

@@ -31,7 +31,7 @@ _JOB = click.argument("job", callback=word)
 
 
 def _with_peer(flags: dict[str, Any], work: Callable[[Peer], Awaitable[R]]) -> R:
-    """The flags that name the agent may stand before a command of `jobs`, or after it."""
+    """Runs `work` with the agent that the flags name. They may stand before a command of `jobs`, or after it."""
     earlier = click.get_current_context().find_object(dict) or {}
     settings = settings_from({name: value or earlier.get(name) for name, value in flags.items()})
 

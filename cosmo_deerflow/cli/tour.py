@@ -73,10 +73,10 @@ class Tour:
         self._settings = settings
         self._is_scripted = is_scripted
         self._page = Page()
-        self._chunks = self._questions = 0  # of the step
+        self._chunks = self._questions = 0  # counted anew for each step
 
     async def run(self) -> bool:
-        """Whether no step failed."""
+        """Takes every step, and gives whether none failed."""
         steps = {
             f"A cosmonapse dispatch to the Neuron {self._settings.neuron_id}": self._dispatch,
             f"A Synadia prompt to agents.prompt.{self._settings.address}, streamed": self._stream,

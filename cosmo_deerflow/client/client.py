@@ -42,11 +42,11 @@ from cosmo_deerflow.settings.loading import load_settings
 
 log = logging.getLogger(__name__)
 
-STOP_S = 10.0  # that a cancelled `run` waits for its job to be stopped
+STOP_S = 10.0  # how long a cancelled `run` waits for its job to be stopped
 
 
 class PromptOptions(TypedDict, total=False):
-    """The keywords of `Client.run` and `Client.start`. Without one, the host decides."""
+    """The keywords of `Client.run` and `Client.start`. The host decides whatever is left out."""
 
     mode: Mode | None
     model: str | None
@@ -74,7 +74,7 @@ class JobFilters(TypedDict, total=False):
 
 
 def _as_text(since: date | timedelta | str | None) -> str | None:
-    """A datetime with no zone is in local time, as everywhere in Python."""
+    """`since` as the wire takes it. A datetime with no zone is in local time, as everywhere in Python."""
     if isinstance(since, timedelta):
         return f"{since.total_seconds():f}s"
     if isinstance(since, datetime):
@@ -100,14 +100,14 @@ def _adapter(output: type[T] | None) -> tuple[TypeAdapter[T] | None, Schema | No
 
 
 class Client:
-    """DeerFlow, over NATS (`connect`) or over a cosmonapse Dendrite (`on`). Every failure is a BridgeError."""
+    """A client of DeerFlow, over NATS (`connect`) or a cosmonapse Dendrite (`on`). Every failure is a BridgeError."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     @classmethod
     def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectKeywords]) -> Self:
-        """The Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`.
+        """A client of the Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`.
 
         Each keyword is a setting, so the environment or the config file may give it instead.
         """
@@ -116,7 +116,7 @@ class Client:
 
     @classmethod
     def on(cls, dendrite: Dendrite, neuron: str = "deerflow", *, object_store: str | None = None) -> Self:
-        """The Neuron `neuron`, through a started orchestrator, which stays the caller's to stop.
+        """A client of the Neuron `neuron`, through a started orchestrator Dendrite, which the caller must stop.
 
         On a NATS Synapse, files too large for a signal go through the host's bucket `object_store`.
         """
@@ -167,7 +167,8 @@ class Client:
     ) -> Job[T]:
         """A job whose prompt is checked now, and sent by its first `submit`, `result` or `events`.
 
-        Cancelling that call withdraws a prompt that has no handle yet, unless it has a key and not `withdraws`.
+        Cancelling that call withdraws a prompt that has no handle yet. A keyed prompt is withdrawn only with
+        `withdraws`.
         """
         _check_keywords(options, [*PromptOptions.__annotations__, "output"])
         adapter, schema = _adapter(output)
@@ -217,7 +218,7 @@ class Client:
         return list(expect(JobPage, await self.request(request)).jobs)
 
     async def as_completed(self, jobs: Iterable[Job[T]]) -> AsyncGenerator[Job[T]]:
-        """Each of `jobs` as it ends, or asks what its `on_question` does not answer. Its `result` says which."""
+        """Yields each of `jobs` when it ends, or has a question that `on_question` leaves open. `result` says which."""
         async with pacing(self._transport) as pacer:
 
             async def ended(job: Job[T]) -> Job[T]:

@@ -1,4 +1,4 @@
-"""The way to DeerFlow's Neuron, on any Synapse."""
+"""The client's transport to DeerFlow's Neuron, on any Synapse."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -31,12 +31,12 @@ def _sending() -> Iterator[None]:
         yield
     except DendriteProtocolError as error:
         raise BadSetting(f"Client.on needs an orchestrator Dendrite: {error}") from None
-    except (OSError, RuntimeError, AssertionError, nats_errors.Error) as error:  # as each Synapse says it is closed
+    except (OSError, RuntimeError, AssertionError, nats_errors.Error) as error:  # the Synapse is closed
         raise Unreachable(f"The Dendrite's Synapse took no signal: {error}") from None
 
 
 class DendriteTransport:
-    """TASKs through the caller's Dendrite. It is subscribed while it is open, or a call is under way."""
+    """A Transport that sends TASKs through the caller's Dendrite. It subscribes only while it is open or in use."""
 
     def __init__(self, dendrite: Dendrite, neuron_id: str, object_store: str | None) -> None:
         self._dendrite = dendrite
@@ -47,7 +47,7 @@ class DendriteTransport:
         self._listeners = 0
         self._open = AsyncExitStack()
         self._has_answered = False
-        self._loop: asyncio.AbstractEventLoop | None = None  # that of its Dendrite
+        self._loop: asyncio.AbstractEventLoop | None = None  # the loop that its Dendrite runs on
         with suppress(RuntimeError):
             self._loop = asyncio.get_running_loop()
 
@@ -62,7 +62,7 @@ class DendriteTransport:
 
         async def next_item() -> Event | Ending | None:
             item = await task.next(SILENCE_S)
-            self._has_answered = True  # if only the probe, which raises for an absent Neuron
+            self._has_answered = True  # at least to the probe, since `next` raises for an absent Neuron
             # The probe cannot tell a lost TASK from a stock Axon at work, so ask again where that costs nothing.
             if item is None and may_repeat:
                 raise Unreachable(f"The Neuron {self._neuron_id} is silent: its TASK was lost, or its host has died")

@@ -67,7 +67,7 @@ class ResultFile:
             raise SaveFailed(f"{quoted(self.name)} could not be saved in {folder}: {error.strerror}") from None
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        """The content in order. Raises PartLost if the file changes meanwhile."""
+        """Yields the content in order. Raises PartLost if the file changes meanwhile."""
         if self._data is not None or not self.size:
             yield self._data or b""
             return

@@ -1,4 +1,4 @@
-"""One job's requests, carried through breaks without ever paying twice."""
+"""Sends a job's requests again after a break in the connection, and never pays for a second run."""
 
 import asyncio
 import time
@@ -13,13 +13,13 @@ from cosmo_deerflow.model.requests import JobRef, Request, ResultRequest, RunReq
 from cosmo_deerflow.model.results import Answer, Detached, JobIds, JobStatus, Result
 
 PAUSES_S = (0.0, 1.0, 2.0, 4.0, 8.0, 15.0)  # long enough, together, for a host to be started again
-STEADY_S = 30.0  # a break after this long is a new one, and has all the pauses again
+STEADY_S = 30.0  # a break after a request has lasted this long is a new one, and the pauses start again
 BREAKS = frozenset({"PART_LOST", "UNREACHABLE", "SHUTTING_DOWN"})
 
 
 @dataclass(frozen=True, slots=True)
 class Refetch:
-    """The way to the job broke. The events of its latest turn follow again from their start."""
+    """The connection to the job broke. The events of its latest turn follow again from their start."""
 
     reason: str
 
@@ -50,7 +50,7 @@ class Follower:
         return JobRef(handle=self.handle) if self.handle else JobRef(key=await self.wire_key())
 
     async def wire_key(self) -> str | None:
-        """A job that was started unsigned stays its key's job once the caller signs."""
+        """The key as it is sent. If the caller started this key's job before it signed, that is the unsigned key."""
         if self.key is not None and self._wire_key is None:
             key, earlier = await self.transport.wire_key(self.key)
             try:

@@ -48,8 +48,8 @@ D = TypeVar("D")
 ReplyValue = str | int | float | bool | Mapping[str, object]
 """Text, an option or its number, or a form's values."""
 OnQuestion = Callable[[Question], ReplyValue | Awaitable[ReplyValue | None] | None]
-MAX_REPAIRS = 2  # of data that fits its schema, and that `output` refuses
-MAX_QUESTIONS = 100  # that `on_question` answers in a row: a model may never stop asking
+MAX_REPAIRS = 2  # follow-ups for data that fits its schema, but that `output` refuses
+MAX_QUESTIONS = 100  # how many `on_question` answers in a row, since a model may never stop asking
 
 
 class InputRequired(BridgeError):
@@ -81,7 +81,7 @@ class UnsentRequest:
 
 @dataclass(frozen=True, slots=True)
 class Watcher:
-    """Who hears of a job's progress and questions, and what paces the waiting for it."""
+    """The callbacks for a job's progress and questions, and the Pacer under which it is awaited."""
 
     on_event: OnProgress | None = None
     on_question: OnQuestion | None = None
@@ -118,7 +118,7 @@ class Job(Generic[T]):
 
     @property
     def handle(self) -> str:
-        """The way back to this job. Of a job named by its key, it is empty until the host has answered."""
+        """The secret name that leads back to this job. It is empty until the host has given it."""
         return self._follower.handle or ""
 
     @property
@@ -143,7 +143,7 @@ class Job(Generic[T]):
     ) -> JobResult[T]:
         """Answers the open question, then waits as `result` does.
 
-        It answers only the question that this object last raised or that `run_id` names, where there is one.
+        If `run_id` is given or this object has raised a question, the answer is for that question and no later one.
         """
         if not self.handle:
             await self.status()
@@ -170,7 +170,7 @@ class Job(Generic[T]):
         return StopResult(stopped.stopped, stopped.usage)
 
     async def status(self) -> JobStatus:
-        """Where the job stands and what it has done, at once."""
+        """Gives where the job stands and what it has done, without waiting for it."""
         return expect(JobStatus, await self._follower.send(StatusRequest(await self._follower.ref())))
 
     async def is_under_way(self) -> bool:
@@ -178,7 +178,7 @@ class Job(Generic[T]):
         return (await self.status()).state in ("queued", "running")
 
     async def steer(self, text: str) -> None:
-        """Interrupts the job, which goes on with what it has and with `text`. One that is queued starts with it."""
+        """Interrupts the job, which goes on with what it has and with `text`. A queued job starts with `text`."""
         if not (isinstance(text, str) and text.strip()):
             raise BadInput("steer needs text: the words for the job")
         await self._steer(text)
@@ -212,7 +212,7 @@ class Job(Generic[T]):
         return notice.text
 
     async def partial(self) -> JobResult[None]:
-        """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
+        """The text and files so far, for example of a job that failed with INCOMPLETE. They are not a whole answer."""
         return self._result(replace(await pieces.whole(self._follower), data=None), None)
 
     async def wait(self, pacer: Pacer | None = None) -> None:
@@ -221,7 +221,7 @@ class Job(Generic[T]):
             await self._follow(replace(self._watcher, pacer=pacer))
 
     async def submit(self, on_event: OnProgress | None = None) -> Answer | None:
-        """Sends the prompt of a job from `Client.prepare`, once. Only a detached one leaves the answer for later."""
+        """Sends the prompt of a job from `Client.prepare`. Gives its first turn, or None if it is detached or sent."""
         unsent, self._unsent = self._unsent, None
         if unsent is None:
             return None
@@ -245,7 +245,7 @@ class Job(Generic[T]):
         return await self._finish(known or await self.submit(watcher.on_event) or await self._fetch(watcher), watcher)
 
     async def _fetch(self, watcher: Watcher) -> Answer:
-        """What the job next says or asks."""
+        """Waits for the job's answer, or for its next question."""
         request = ResultRequest(await self._follower.ref(), stream=watcher.on_event is not None)
         fetch = partial(self._send, request, watcher.on_event)
         return expect(Answer, await (watcher.pacer.follow(self.id, fetch) if watcher.pacer else fetch()))
@@ -269,7 +269,7 @@ class Job(Generic[T]):
             raise asking
         try:
             return self._result(turn, cast(T, typed.validated(self._output, turn.data)))
-        except ValidationError as error:  # such as a validator of the type's own, which no schema can tell
+        except ValidationError as error:  # as from the type's own validator, which no schema can express
             return await self._repaired(turn, error, watcher)
 
     def _question_in(self, turn: Answer) -> InputRequired | None:
@@ -304,7 +304,7 @@ class Job(Generic[T]):
         try:
             try:
                 result = await self._repair._follow(watcher)
-            except KeyConflict:  # another caller has worded it otherwise
+            except KeyConflict:  # another caller sent this follow-up in other words, so join that one
                 result = await self._repair._follow(watcher)
         except BridgeError as failure:
             failure.usage = answer.total_usage + (failure.usage or Usage())

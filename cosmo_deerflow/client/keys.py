@@ -11,7 +11,7 @@ from cosmo_deerflow.settings.secret_files import KEY_SECRET, parse_secret, read_
 
 
 def secret_of(settings: Settings) -> bytes | None:
-    """The text of the secret's file gives the same keys as that file."""
+    """The secret for keys. A `key_secret` that holds the text of the secret's file gives that file's keys."""
     if settings.key_secret is None:
         return read_secret(KEY_SECRET)
     text = settings.key_secret.get_secret_value()
@@ -19,13 +19,13 @@ def secret_of(settings: Settings) -> bytes | None:
 
 
 def is_random(key: str) -> bool:
-    """Such a key is sent as it is, since other clients may know it."""
+    """Whether `key` is a random UUID. Such a key is sent as it is, since other clients may know it."""
     return is_uuid(key) and uuid.UUID(key).version == 4
 
 
 def unsigned_key(key: str, secret: bytes | None) -> str:
     """The UUID that stands for `key`, which nobody without the secret can guess."""
-    if secret is None:  # one that was made here might not outlive this container, and the key would pay again
+    if secret is None:  # a secret made here might not outlive this container, and the key would then pay again
         raise BadSetting("An unsigned text key needs a secret, and there is none here").then(
             "Run `cosmo-deerflow secret` once; in a container, set COSMO_DEERFLOW_KEY_SECRET to what its --show prints"
         )

@@ -1,4 +1,4 @@
-"""The way to DeerFlow's Synadia agent."""
+"""The client's transport to DeerFlow's Synadia agent."""
 
 import asyncio
 from collections.abc import Sequence
@@ -26,18 +26,18 @@ LOCAL_URL = "nats://127.0.0.1:4222"  # where `start --local` listens
 
 
 def nats_options(settings: NatsSettings) -> NatsSettings:
-    """The settings themselves, unless they say nothing of NATS and no context is selected."""
+    """`settings`, or those of the local NATS if they say nothing of NATS and no context is selected."""
     if not any(getattr(settings, name) for name in NatsSettings.model_fields):
         try:
             read_context_file("current")
         except NatsContextError as error:
-            if "no NATS context is selected" in str(error):  # a broken one is the NatsConnection's to report
+            if "no NATS context is selected" in str(error):  # NatsConnection reports a broken context
                 return NatsSettings(nats_url=SecretStr(LOCAL_URL))
     return settings
 
 
 class NatsTransport:
-    """A NATS connection of our own, and the agent that the settings name. It stays with the first that it finds."""
+    """A Transport on a NATS connection of its own. It stays with the first agent that matches the settings."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -55,7 +55,7 @@ class NatsTransport:
         self._is_cut_off = False
 
     def _enter_loop(self) -> None:
-        """A connection belongs to its event loop. Once that has ended, as after `asyncio.run`, we make another."""
+        """Makes a new connection if the event loop of the old one has ended, as it has after `asyncio.run`."""
         if (loop := asyncio.get_running_loop()) is not self._loop:
             if self._loop and not (self._loop.is_closed() or self._is_closed):
                 raise other_loop()

@@ -32,7 +32,7 @@ def _is_under_way(event: bytes | None) -> bool:
 
 
 class JobEvents:
-    """The host's job events. They say only when to look: anyone might publish one."""
+    """A listener to the host's job events. An event only says when to look at a job, since anyone may publish one."""
 
     def __init__(self, jetstream: JetStreamContext, stream: str, subject: str) -> None:
         self._jetstream = jetstream
@@ -57,7 +57,7 @@ class JobEvents:
             self._waiting[subject].discard(ended)
 
     async def _latest(self, subject: str) -> bytes | None:
-        """A job's first event is published a moment after its handle is given."""
+        """The job's latest event. It waits a little, since the first is published just after the handle is given."""
         for pause_s in FIRST_EVENT_PAUSES_S:
             await asyncio.sleep(pause_s)
             with suppress(NotFoundError):
@@ -103,7 +103,7 @@ async def pacing(transport: Transport) -> AsyncIterator[Pacer]:
     events = subscription = None
     if where := await transport.job_events():
         link, subject = where
-        with suppress(nats_errors.Error, TimeoutError):  # no queue, or none that we may read
+        with suppress(nats_errors.Error, TimeoutError):  # the host has no event stream that we may read
             jetstream = link.jetstream()
             stream = await asyncio.wait_for(jetstream.find_stream_name_by_subject(f"{subject}.*"), LOOKUP_S)
             found = JobEvents(jetstream, stream, subject)

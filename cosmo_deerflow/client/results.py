@@ -30,14 +30,14 @@ class JobResult(Generic[T, F]):
     sources: tuple[Source, ...] = ()
     title: str | None = None
     job_id: str | None = None
-    has_data: bool = False  # tells `data` that is null from none
+    has_data: bool = False  # False if the job gave no data, and True even if its data is null
     unanswered_questions: tuple[str, ...] = ()  # the model asked them, and DeerFlow went on without a reply
     stop_reason: StopReason | None = None  # why it wrote up early
     evidence: tuple[Evidence, ...] = ()
     tool_errors: tuple[str, ...] = ()
 
     def to_json(self) -> str:
-        """All of it, with the name and size of each file."""
+        """The whole result as JSON, with only the name and size of each file."""
         return to_json(self, fallback=str).decode()
 
 

@@ -36,7 +36,7 @@ class _Portal:
         self._thread: threading.Thread | None = None
 
     def call(self, work: Coroutine[Any, Any, R]) -> R:
-        """At Ctrl-C it cancels the work, and waits for that to tidy up."""
+        """Runs `work` on the loop, and waits for it. At Ctrl-C it cancels the work, and waits for that to tidy up."""
         if threading.current_thread() is self._thread:
             work.close()
             raise BadInput("on_event runs on the SyncClient's own thread, so it cannot call it: iterate job.events()")
@@ -45,7 +45,7 @@ class _Portal:
         async def run() -> None:
             try:
                 done.set_result(await work)
-            except BaseException as error:  # for the calling thread, a cancellation too
+            except BaseException as error:  # the calling thread gets every error, a cancellation too
                 done.set_exception(error)
 
         running = asyncio.run_coroutine_threadsafe(run(), loop)
@@ -134,7 +134,7 @@ def _waited(portal: _Portal, work: Coroutine[Any, Any, JobResult[T]]) -> JobResu
 
 
 def _off_the_loop(on_question: OnQuestion | None) -> OnQuestion | None:
-    """A plain function may wait for a person, while other threads' calls go on."""
+    """Moves a plain `on_question` to a thread, so that other calls go on while it waits for a person."""
     if on_question is None or inspect.iscoroutinefunction(on_question):
         return on_question
     ask = cast(Callable[[Question], ReplyValue | None], on_question)
@@ -263,7 +263,7 @@ class SyncClient:
     def run(
         self, prompt: str, *, output: type[T] | None = None, **options: Unpack[PromptOptions]
     ) -> JobResult[T, SyncFile]:
-        """Ctrl-C stops the job, unless it has a `key`."""
+        """As `Client.run`. Ctrl-C stops the job, unless it has a `key`."""
         options["on_question"] = _off_the_loop(options.get("on_question"))
         return _waited(self._portal, self._client.run(prompt, output=output, **options))
 

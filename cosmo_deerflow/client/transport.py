@@ -24,29 +24,29 @@ WITHDRAW_S = 3.0
 
 
 class Transport(Protocol):
-    """One way to DeerFlow's host."""
+    """A connection to DeerFlow's host, over NATS or a Dendrite."""
 
     async def open(self) -> None:
-        """Connects, if that is not done."""
+        """Connects, unless it is connected."""
 
     async def aclose(self) -> None: ...
 
     async def call(self, request: Request, on_event: OnEvent, files: Sequence[Upload], withdraws: bool) -> Result:
         """Sends `request` once. A question is a result. Raises only BridgeError.
 
-        If it `withdraws` and is cancelled before a prompt's run exists, it withdraws the prompt, and for up to
-        WITHDRAW_S still reports a RunStarted that crossed the withdrawal. A run that exists is left alone.
+        With `withdraws`, a call that is cancelled before a prompt's run exists withdraws the prompt. For up to
+        WITHDRAW_S it still reports a RunStarted that crossed the withdrawal. A run that exists is left alone.
         """
 
     async def wire_key(self, key: str) -> tuple[str, str | None]:
         """What stands for `key` in a request, and what stood for it before this caller signed, if anything."""
 
     async def recover(self) -> bool:
-        """Waits until a request may be sent again after a break. False if that is of no use: the way is gone
-        for good, or no host has ever answered on it, which points to a wrong address."""
+        """Waits until a request may be sent again after a break. Gives False if that is of no use: the connection
+        is gone for good, or no host has ever answered on it, which points to a wrong address."""
 
     async def job_events(self) -> tuple[NatsConnection, str] | None:
-        """Where the host would publish its jobs' changes of state: the subject, less a job's id."""
+        """The connection and subject on which the host would publish job events. A job's id follows the subject."""
 
 
 def other_loop() -> BadInput:
@@ -62,7 +62,7 @@ def expect(kind: type[R], result: Result) -> R:
 
 
 def checked(request: Q) -> Q:
-    """Raises what the host would, before a key is hashed or a file is sent."""
+    """`request` as the host will read it. Raises the host's BadInput before a key is hashed or a file is sent."""
     input = write_request(request)
     try:
         to_json(input)

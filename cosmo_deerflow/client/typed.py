@@ -20,7 +20,7 @@ PROBLEMS_TOLD = 10
 
 
 class _Generator(GenerateJsonSchema):
-    """pydantic gives a NaiveDatetime the format `date-time`, which needs the offset that the type refuses."""
+    """A schema generator that gives a NaiveDatetime no format: `date-time` needs an offset, which the type refuses."""
 
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
         if schema.get("tz_constraint") == "naive":
@@ -33,7 +33,10 @@ def schema_of(output: TypeAdapter[Any]) -> Schema:
 
 
 def validated(output: TypeAdapter[Any] | None, data: Data | None) -> object:
-    """Raises ValidationError. pydantic's JSON parser would round a long number, even for a Decimal."""
+    """`data` as the type `output`. Raises ValidationError.
+
+    Exact data is parsed here, since pydantic's JSON parser would round a long number, even for a Decimal.
+    """
     if data and data.exact:
         exact = json_text.parse(data.exact)
         return output.validate_python(exact, strict=False) if output else exact
@@ -45,7 +48,10 @@ def validated(output: TypeAdapter[Any] | None, data: Data | None) -> object:
 def repair_request(
     terms: RunRequest, schema: Schema | None, answer: Answer, error: ValidationError
 ) -> RunRequest | None:
-    """None if there is no data, or no budget is left. It quotes the data, since the conversation may have gone on."""
+    """The follow-up that asks for better data, or None if there is no data or no budget is left.
+
+    It quotes the data, since the conversation may have gone on.
+    """
     left = terms.token_budget and terms.token_budget - answer.total_usage.total_tokens
     if answer.data is None or (left is not None and left <= 0):
         return None
@@ -68,14 +74,14 @@ def repair_request(
 
 
 def _mode_of(answer: Answer) -> EvidenceMode | None:
-    """For one who only collects a job: the strictest that it may have had."""
+    """The strictest evidence mode that the job may have had, for a caller who did not start it."""
     if answer.evidence is None:
         return None
     return "require" if all(entry.status == "quoted" for entry in answer.evidence) else "report"
 
 
 def merged(first: JobResult[None], repair: JobResult[T]) -> JobResult[T]:
-    """The caller asked for one job, so the repair's result has that job's names, cost, files and sources too."""
+    """The repair's result with the first job's names, cost, files and sources, since the caller asked for one job."""
     files = first.files | repair.files
     return replace(
         repair,

@@ -16,7 +16,7 @@ from cosmo_deerflow.settings.agent import size_as_text
 
 FileInput = str | os.PathLike[str] | tuple[str, bytes]
 """A path, or a name with its content."""
-ENTRY_BYTES = 64  # of the JSON round one attachment
+ENTRY_BYTES = 64  # the JSON around one attachment takes at most this
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def _upload(file: object) -> Upload:
 
 
 def inline_bytes(files: Sequence[Upload]) -> int:
-    """At most what `files` add to a message as attachments."""
+    """The most bytes that `files` can add to a message as attachments."""
     return sum((file.size + 2) // 3 * 4 + 14 * len(file.name) + ENTRY_BYTES for file in files)
 
 

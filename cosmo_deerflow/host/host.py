@@ -36,13 +36,13 @@ def _agent_scope(settings: Settings) -> str:
 
 
 def scopes_of(settings: Settings, *, synadia: bool) -> list[str]:
-    """Those that `start` serves."""
+    """The scopes that `start` serves with these settings."""
     neuron = namespace_scope(settings.namespace or DEFAULT_NAMESPACE, settings.neuron_id)
     return [_agent_scope(settings)] * synadia + [neuron] * checks.serves_neuron(settings, synadia=synadia)
 
 
 def agent_service(runtime: Runtime, settings: Settings, namespace: str) -> JobService:
-    """The jobs of the Synadia subject. It stands by until it is told to serve."""
+    """The service for the Synadia subject's jobs. It stands by until it is told to serve."""
     name, listed = settings.session, settings.listed_senders
     thread = name if name is None or re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) else slug(name)
     scope, events = _agent_scope(settings), events_name(settings, namespace)
@@ -50,7 +50,7 @@ def agent_service(runtime: Runtime, settings: Settings, namespace: str) -> JobSe
 
 
 def neuron_service(runtime: Runtime, settings: Settings, namespace: str) -> JobService:
-    """The same for the Neuron."""
+    """The service for the Neuron's jobs. It stands by until it is told to serve."""
     scope, events = namespace_scope(namespace, settings.neuron_id), events_name(settings, namespace)
     return JobService(runtime, scope, events_name=events, private=True, stands_by=True)
 
@@ -90,7 +90,7 @@ class Host:
             yield host
 
     async def start(self, *, synadia: bool, neuron: bool) -> None:
-        """Leaves all that it opens on the process's stack, which drains first."""
+        """Starts serving. All that it opens goes on the process's stack, which drains the host before closing it."""
         stack, settings, runtime = self.process.stack, self._settings, self.runtime
         checks.require_token_for_accounts(settings)
         if neuron:
@@ -99,7 +99,7 @@ class Host:
             await self._serve_metrics(settings.metrics_port)
         stack.push_async_callback(self._close)
         await runtime.database.open()
-        if settings.tools_port:  # up before DeerFlow's first run, and closed after the last has drained
+        if settings.tools_port:  # the tools start before DeerFlow's first run, and close after the last has drained
             from cosmo_deerflow.tools.server import serve_tools
 
             await serve_tools(self.process, runtime.database)
@@ -153,7 +153,7 @@ class Host:
         await self.process.stack.enter_async_context(metrics.served(self._settings.metrics_host, port))
 
     async def _first_check(self, *, private: bool) -> None:
-        """Only callers who cannot be kept apart stop us here: a Gateway may come back, or be given our token."""
+        """Checks DeerFlow. Raises only if callers cannot be kept apart, since other faults may be mended later."""
         health = self._health
         health.private = private
         await health.check()
@@ -167,7 +167,7 @@ class Host:
             log.info("DeerFlow's long-term memory is shared: if it is on, what one caller says can reach the others")
 
     async def _synadia_side(self) -> list[Dendrite]:
-        """The adapter reaches its Axon over a private Synapse, so no caller's text is broadcast."""
+        """Makes the adapter and its Axon. They share a private Synapse, so that no caller's text is broadcast."""
         settings, runtime, synapse = self._settings, self.runtime, LocalSynapse()
         service = agent_service(runtime, settings, self.process.namespace)
         adapter = SynadiaDendrite(

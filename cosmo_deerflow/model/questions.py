@@ -60,7 +60,7 @@ def _field_schema(field: FormField) -> Json:
 
 
 def response_schema(question: Question) -> Json:
-    """Options are suggestions, so they are `examples`: DeerFlow takes any other text too."""
+    """The JSON Schema of an answer. Options are only `examples`, since DeerFlow takes any other text too."""
     if not question.fields:
         examples: Json = {"examples": list(question.options)} if question.options else {}
         return {"type": "string", "minLength": 1, **examples}
@@ -193,7 +193,7 @@ def read_answer(question: Question, reply: JsonValue, *, numbered: bool = False)
         reply = _form(question.fields, reply.removeprefix("\ufeff"))
         if isinstance(reply, str):
             return reply
-    # Imported late: it costs an idle host several MiB, and only forms need it.
+    # This is imported late, since it costs an idle host several MiB, and only forms need it.
     from jsonschema_rs import Draft202012Validator as Validator
 
     if problem := next(Validator(response_schema(question), validate_formats=True).iter_errors(reply), None):
@@ -210,7 +210,7 @@ def as_text(answer: JsonValue) -> str:
 
 
 def unanswered_note(asked: Iterable[str]) -> str:
-    """What follows an answer whose model asked these, and was not stopped for a reply."""
+    """The note after an answer whose model asked these questions, and was not stopped for a reply."""
     return "".join(f"\n\n[The model asked this, and went on without your reply: {question}]" for question in asked)
 
 

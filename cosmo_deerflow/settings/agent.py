@@ -11,7 +11,7 @@ _UNITS = {"B": 1, "KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30}  # base 1024, as 
 
 
 def slug(name: str) -> str:
-    """A subject token. The SDK would turn any other name into base64, which discovery filters miss."""
+    """`name` as a subject token. The SDK would encode any other name in base64, which discovery filters miss."""
     return re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")
 
 

@@ -40,7 +40,7 @@ def shown(url: str) -> str:
 
 
 class NatsSettings(BaseModel):
-    """The settings of the way to NATS."""
+    """The settings that say where NATS is, and how to log in."""
 
     nats_context: str | None = Field(None, description="A NATS CLI context. Default: the selected one.")
     nats_url: SecretStr | None = Field(

@@ -8,7 +8,7 @@ from pydantic import AnyHttpUrl, BaseModel, Field, SecretStr, field_validator
 
 
 class GatewaySettings(BaseModel):
-    """The settings of the way to DeerFlow's Gateway."""
+    """The settings that say where DeerFlow's Gateway is, and how to log in."""
 
     deerflow_url: SecretStr = Field(
         SecretStr("http://localhost:2026"), description="DeerFlow's Gateway, or the proxy in front of it."

@@ -19,7 +19,7 @@ class CallerKeywords(TypedDict, total=False):
 
 
 class NatsKeywords(TypedDict, total=False):
-    """The settings of the way to NATS."""
+    """The settings that say where NATS is, and how to log in."""
 
     nats_context: str | None
     nats_url: str | None
@@ -52,7 +52,7 @@ class AgentKeywords(HostKeywords, total=False):
 
 
 class GatewayKeywords(TypedDict, total=False):
-    """The settings of the way to DeerFlow's Gateway."""
+    """The settings that say where DeerFlow's Gateway is, and how to log in."""
 
     deerflow_url: str | None
     deerflow_username: str | None

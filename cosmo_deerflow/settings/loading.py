@@ -107,7 +107,7 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
         return self
 
     def caller_named(self, name: str) -> Caller | None:
-        """By one of CALLER_NAMES, in any letter case."""
+        """The caller with that name or NKey, in any letter case. CALLER_NAMES says which names there are."""
         known = {name.casefold(): Caller(caller.key) for name, caller in self.callers.items()}
         known |= {caller.label: caller for caller in (Caller(), Caller(anonymous=True))}
         return Caller(name.upper()) if re.fullmatch(USER_KEY, name.upper()) else known.get(name.casefold())
@@ -141,7 +141,7 @@ def state_folder() -> Path:
 
 
 def default_job_store(settings: RunSettings) -> str:
-    """A file for each DeerFlow."""
+    """The URL of an SQLite file in the state folder, which differs for each DeerFlow."""
     name = hashlib.sha256(settings.deerflow_origin.encode()).hexdigest()[:16]
     return f"{SQLITE}{state_folder()}/jobs/{name}.db"
 
@@ -151,7 +151,7 @@ def config_path(config_file: str | Path | None = None) -> Path:
 
 
 def load_settings(given: Mapping[str, object] | None = None, config_file: str | Path | None = None) -> Settings:
-    """`given` holds flags or keyword arguments. None and blank values count as unset."""
+    """Reads the settings from `given` (flags or keywords), the environment and the file. None and blanks are unset."""
     check_keywords(given or {})
     merged: Layer = {}
     layers = [
@@ -221,7 +221,7 @@ def _from_file(path: Path, *, must_exist: bool) -> Layer:
 
 
 def _known(table: Mapping[str, object], known: Collection[str], where: str) -> dict[str, object]:
-    """`table` with its keys as we spell them. To ignore one could leave a misspelt `allowed_senders` open to all."""
+    """`table` with its keys as we spell them. An unknown key is refused: it may be a misspelt `allowed_senders`."""
     values = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

@@ -10,7 +10,7 @@ from cosmo_deerflow.settings.common import CommaSeparated, HostSettings, Names
 from cosmo_deerflow.settings.gateway import GatewaySettings
 
 SQLITE = "sqlite:///"
-# Strict, since a password with an unescaped `@`, `/`, `?` or `#` would be misread, and an error would show it.
+# This is strict, since a password with an unescaped `@`, `/`, `?` or `#` would be misread, and an error would show it.
 _POSTGRES = r"postgres(ql)?://([^@/?#]*@)?((\[[0-9A-Fa-f:.]+\]|[\w.%-]+)(:\d{1,5})?,?)*+([/?][^@#]*)?"
 AnyCaseMode = Annotated[Mode, BeforeValidator(lambda mode: mode.lower() if isinstance(mode, str) else mode)]
 

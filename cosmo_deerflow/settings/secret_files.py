@@ -26,13 +26,13 @@ def parse_secret(text: str) -> bytes | None:
 
 
 def read_secret(name: str) -> bytes | None:
-    """None if there is none yet."""
+    """The secret of that name, or None if there is none yet."""
     path = secret_path(name)
     with _explained(path):
         if not path.exists():
             return None
         secret = parse_secret(path.read_text("utf-8-sig", "replace"))
-    if secret is None:  # with a new one, every key would be a new job, to be paid for again
+    if secret is None:  # with a new secret, every key would be a new job, to be paid for again
         raise BadSetting(f"{path} is damaged: it must hold `v1:` and 64 hex digits").then(
             "Restore it, or delete it to start afresh"
         )
@@ -40,7 +40,7 @@ def read_secret(name: str) -> bytes | None:
 
 
 def ensure_secret(name: str) -> bytes:
-    """A link never replaces a file, so processes that race here all end up with the first one's whole secret."""
+    """The secret, made if there is none. A link never replaces a file, so racing processes all get the same one."""
     while (secret := read_secret(name)) is None:
         with _explained(path := secret_path(name)):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

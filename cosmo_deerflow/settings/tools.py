@@ -14,7 +14,7 @@ ANSWER_TOOL = "answer_question"
 DEFAULT_TOOLS_PORT = 8770
 # A subagent has 1,800 s in all. A missing Effector or Engram shows only as silence, so they get less.
 DEFAULT_TIMEOUT_S: dict[Kind, float] = {"neuron": 1500, "agent": 1500, "effector": 120, "engram": 30}
-_SWALLOWED = {"config", "runtime", "run_manager", "self"}  # LangChain takes these for itself
+_SWALLOWED = {"config", "runtime", "run_manager", "self"}  # LangChain keeps arguments of these names for itself
 
 
 def _argument_names(node: object, root: object, seen: set[int]) -> set[str]:

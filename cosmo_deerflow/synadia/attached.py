@@ -89,7 +89,7 @@ class AttachedAgent(TextNeuron):
         self._questions = OpenQuestions[_Call, _Call](self._hang_up, max_size=MAX_OPEN_QUESTION_CHARS)
 
     async def find(self) -> RemoteAgent:
-        """Discovers the agent anew. Raises if none answers at the address, or several do."""
+        """Searches for the agent anew. Raises if none answers at the address, or several do."""
         return await self._finder.find()
 
     async def __call__(self, input: Json, context: list[object] | None = None) -> Json:
@@ -119,7 +119,7 @@ class AttachedAgent(TextNeuron):
         await self._work.drain(self._settings.drain_s)
 
     async def aclose(self) -> None:
-        """Afterwards it can serve again, as when its Dendrite is started a second time."""
+        """Drains and disconnects. Afterwards it can serve again, as when its Dendrite is started a second time."""
         await self.drain()
         self._questions.abandon_all()
         await self._tasks.close(1)
@@ -178,7 +178,7 @@ class AttachedAgent(TextNeuron):
         return None, None
 
     async def _follow(self, task: TaskContext, call: _Call, chat: Json | None, answer: Envelope | None = None) -> Json:
-        """Reads to the end or to a question."""
+        """Sends `answer`, if there is one, and reads the reply to its end or to its next question."""
         try:
             if answer:
                 await call.stream.reply(answer)
@@ -214,7 +214,7 @@ class AttachedAgent(TextNeuron):
         reader, meta = call.stream.reader, known if isinstance(known := output.get("meta"), dict) else {}
         listed = some if isinstance(some := meta.get("artifacts"), list) else []
         sent = [write_file(file) for file in reader.files]
-        # The last turn's files are listed, also those too large to send. Earlier turns' came before a question.
+        # `listed` has the last turn's files, even those too large to send. Earlier turns' files are only in `sent`.
         artifacts = [*sent[: len(sent) - sum(isinstance(one, dict) and "content" in one for one in listed)], *listed]
         if is_chat:
             names = [str(one.get("filename")) for one in artifacts if isinstance(one, dict)]
@@ -300,7 +300,7 @@ def _no_question() -> NotFound:
 
 
 def _relayed(error: BridgeError) -> BridgeError:
-    """The agent's own error, under a code that says so."""
+    """The agent's own error, with a SYNADIA_ code that shows where it came from."""
     if error.wire_code.startswith("SYNADIA_"):
         return error
     relayed = relayed_error(status_of(error), error.message)
@@ -336,7 +336,7 @@ def _prompt_of(input: Json) -> JsonValue:
 
 
 def _repair_input(input: Json, earlier: Json) -> Json:
-    """The protocol has no threads, so the agent is told the request and its answer again, unless it named one."""
+    """The input that asks for a better answer. An agent that named no conversation is told the whole exchange."""
     if "repair" not in input:  # the Axon's own `repairs` hook has made the input
         return input
     rest = {name: value for name, value in input.items() if name not in (*PROMPT_SPELLINGS, "messages", "key")}

@@ -190,7 +190,7 @@ class ChunkWriter:
         yield from self._summary(summary | hoisted | more)
 
     def question(self, asked: Asked) -> Iterator[Frame]:
-        """All of a question but its `query`: the files so far, and its structure."""
+        """The chunks that go before a question's `query`: the files so far, and the question's structure."""
         question, context, attached = question_of(asked), context_of(asked), list[int]()
         if isinstance(asked, Permission):  # its context may hold the very output that a policy holds back
             context = {"permission": {name: value for name, value in asked.payload.items() if name != "context"}}
@@ -199,7 +199,7 @@ class ChunkWriter:
         rest.pop("attachments", None)  # they go with the query
         closing = {"question": question.question, "sha256": self._hash.hexdigest(), "attached": attached}
         yield from self._whole("question", rest | questions.structure(question) | closing)
-        if self.handle:  # a job's next output starts afresh; an attached agent's has all of its text
+        if self.handle:  # a job's next output has only new text, but an attached agent's repeats it all
             self._passage = []
 
     def query(self, text: str, attachments: JsonValue, reply_subject: str) -> Frame:
@@ -218,7 +218,7 @@ class ChunkWriter:
         facts = Failure(code=error.wire_code[:100], recoverable=error.recoverable, usage=error.usage or self.usage)
         facts.handle, facts.conversation = error.handle or self.handle, error.conversation or self.conversation
         if len(_json(facts.model_dump())) * 2 > self.room:
-            facts.conversation = None  # the caller chose it, since ours are short
+            facts.conversation = None  # only a name that the caller chose can be this long
         message = _fitted(error.message, facts.handle, self.room - 100)
         body = {"error": error.wire_code[:100].lower(), "message": message, "recoverable": error.recoverable}
         encoded = to_json(body)
@@ -353,7 +353,7 @@ def _artifacts(meta: Json) -> list[_Artifact]:
     try:
         return _ARTIFACTS.validate_python(meta.get("artifacts") or [])
     except ValidationError:
-        return []  # another Neuron's meaning of the word
+        return []  # another Neuron uses `artifacts` for something else
 
 
 def _fitted(message: str, handle: str | None, limit: int) -> str:

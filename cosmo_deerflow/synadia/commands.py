@@ -74,7 +74,7 @@ _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
 class Translator(Protocol):
-    """What one Neuron makes of a request. `metadata` goes into discovery."""
+    """Makes a Synadia request into the input of one kind of Neuron. `metadata` goes into discovery."""
 
     @property
     def metadata(self) -> Mapping[str, str]: ...
@@ -249,7 +249,7 @@ def _standalone(command: str, rest: str, signed: bool, *, has_job: bool) -> Json
 
 
 def _job(word: str, signed: bool) -> Json:
-    """An unsigned caller's key is a UUID, so any other word of theirs was meant as a handle."""
+    """`word` as a key or a handle. An unsigned caller's key is a UUID, so any other word of theirs is a handle."""
     is_key = ids.is_uuid(word) or (signed and not word.startswith("h1_") and not ids.is_job_id(word))
     return {"key" if is_key else "handle": word}
 

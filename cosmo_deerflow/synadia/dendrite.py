@@ -107,7 +107,7 @@ class SynadiaDendrite(Dendrite):
                 await service.set_joined(joined or self._can_work)
 
     async def drain(self) -> None:
-        """New prompts go to other replicas, or get 429. Those in flight get `drain_s` to finish."""
+        """Sends new prompts to other replicas, or refuses them with 429. Those in flight get `drain_s` to finish."""
         await self._tasks.close()
         self._tasks.spawn(self._keep_handing_over())
         await asyncio.gather(self._prompts.drain(), self._hand_over())
@@ -172,7 +172,7 @@ class SynadiaDendrite(Dendrite):
             await self._stand_down()
 
     async def _keep_handing_over(self) -> None:
-        """A host that stood by takes over once it sees this one drain."""
+        """Keeps looking for a replica, since a host that stood by takes over once it sees this one drain."""
         while self._service:
             await asyncio.sleep(HAND_OVER_EVERY_S)
             await self._hand_over()

@@ -29,8 +29,8 @@ from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, co
 log = logging.getLogger(__name__)
 
 MAX_VIA = 16
-MAX_QUESTIONS = 100  # of one prompt
-MAX_TRIES = 3  # to get a usable reply to one question
+MAX_QUESTIONS = 100  # that one prompt may lead to
+MAX_TRIES = 3  # how often a question is asked until its reply can be used
 MAX_ERRANDS = 256
 # A Neuron in this process has its own limits, which are the ones that callers should meet. Ours lie beyond
 # them, to leave room for those who only follow a job, and so that the side that cancels a run reports it.
@@ -42,7 +42,7 @@ def _time_out_early(stream: ReplyStream) -> None:
 
 
 class PromptHandler:
-    """What the prompts of one adapter share. `on_failure` gets the caller's label and the error's code."""
+    """Serves an adapter's prompts within its limits. `on_failure` gets the caller's label and the error's code."""
 
     def __init__(self, nc: Client, neuron: NeuronClient, settings: AgentSettings, translator: Translator) -> None:
         self.nc = nc
@@ -94,7 +94,7 @@ class PromptState(Enum):
 
 
 class PromptExecution:
-    """One prompt, from its request to its last chunk."""
+    """Takes one prompt from its request to its last chunk."""
 
     def __init__(self, handler: PromptHandler, stream: ReplyStream, task: TaskDriver) -> None:
         self._handler = handler
@@ -108,12 +108,12 @@ class PromptExecution:
         )
         self._state = PromptState.RECEIVED
         self._sender: str | None = None
-        self._input: Json = {}  # of the next TASK; once that is sent, nothing here holds it
+        self._input: Json = {}  # the next TASK's input, which is dropped here once it is sent
         self._meta: Json = {}
         self._takes_queries = True
 
     async def serve(self, request: IncomingPrompt) -> None:
-        """Never raises but to be cancelled, and never returns without having sent a summary or an error."""
+        """Sends the whole reply, which always ends in a summary or an error. Raises only CancelledError."""
         try:
             await self._stream.send([Frame(ACK)])
             async with self._handler.work.limited(None) as ticket, self._stream.interruptible():
@@ -162,7 +162,9 @@ class PromptExecution:
             sender=sender,
             private=not (settings.session or settings.shared_memory),
             stream=fields.get("stream") is not False,
-            max_file_bytes=max((self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1),  # less its name
+            max_file_bytes=max(
+                (self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1
+            ),  # room for its name
             via=self._via(fields.get(VIA)),
         ).model_dump()
         self._meta |= origin.as_meta() if (origin := Origin.in_envelope(fields)) else {}
@@ -234,7 +236,7 @@ class PromptExecution:
         await self._stream.keep_alive()
 
     async def _confirm_caller(self) -> None:
-        """A prompt that waits has no grace: its caller has no handle, so nobody could get the answer."""
+        """Raises if the caller is away. A waiting prompt gets no grace: without a handle, nobody could collect it."""
         if not await self._stream.is_heard():
             raise Overloaded("The caller was away while the prompt waited, so nothing was started: send it again")
 
@@ -267,7 +269,7 @@ class PromptExecution:
         handle, state, self._input = self._writer.handle, self._task.state, {}
         if isinstance(error, ShuttingDown) and self._state is not PromptState.STARTED and not handle:
             error = draining()
-        if not (self._is_local and state is TraceState.FAILED):  # that Neuron has told of it
+        if not (self._is_local and state is TraceState.FAILED):  # a Neuron in this process reports its own failures
             self._report(error)
         cut_off = isinstance(error, PartLost | ShuttingDown)
         if (
@@ -308,7 +310,7 @@ def _without_files(asked: Asked) -> Asked:
 
 
 def _as_envelope(data: bytes) -> Envelope:
-    """A form's JSON object, sent bare, looks like an envelope without a prompt: it is the reply's text."""
+    """A reply as an envelope. A form's bare JSON object is no envelope, so it becomes the reply's text."""
     try:
         return decode(data)
     except ProtocolError:

@@ -14,7 +14,7 @@ from cosmo_deerflow.errors import Unreachable
 from cosmo_deerflow.standby import Claim
 from cosmo_deerflow.synadia.remote import inbox, request
 
-# A subscriber to all subjects hides "no responders", so silence must count too, though not at once.
+# A subscriber to all subjects hides "no responders", so this many silences in a row count as that too.
 SILENCES = 3
 SAMPLES = 64
 REPLICA_S = 1
@@ -32,7 +32,7 @@ class _Beat(BaseModel):
 
 
 async def has_working_replica(nc: Client, address: str, own_id: str) -> bool:
-    """Asks for the status many times at once, since each request reaches one member of the queue group."""
+    """Whether another host of `address` can work. It asks many times, since each request reaches only one host."""
     with suppress(Unreachable, nats_errors.Error, TimeoutError):
         async with inbox(nc) as (subject, messages), asyncio.timeout(REPLICA_S):
             for _ in range(SAMPLES):
@@ -46,7 +46,7 @@ async def has_working_replica(nc: Client, address: str, own_id: str) -> bool:
 
 
 class Rivals:
-    """Finds and hears those who serve a subject. Of a named session each host is a rival, whatever its store."""
+    """Finds and hears the other hosts of a subject. In a named session each is a rival, whatever its store."""
 
     def __init__(self, nc: Client, address: str, *, is_session: bool) -> None:
         self._nc = nc
@@ -55,7 +55,7 @@ class Rivals:
         self._reconnects = nc.stats["reconnects"]
 
     async def listen(self, hear: Callable[[Claim], None]) -> Callable[[], Awaitable[None]]:
-        """Gives the way to stop listening."""
+        """Passes each heartbeat's claim to `hear`. Returns a function that stops listening."""
 
         async def on_beat(message: Msg) -> None:
             with suppress(ValidationError):
@@ -69,7 +69,7 @@ class Rivals:
         return stop
 
     async def find(self) -> list[Claim] | None:
-        """One that serves, if any answers on the status subject."""
+        """The claim of a host that answers on the status subject, if one does. None means that NATS is away."""
         nc = self._nc
         if nc.stats["reconnects"] != self._reconnects:  # the serving host may be a moment behind us
             self._reconnects = nc.stats["reconnects"]

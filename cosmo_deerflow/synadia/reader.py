@@ -18,7 +18,7 @@ from cosmo_deerflow.synapse.outputs import write_file
 from cosmo_deerflow.synapse.signals import Asked, Clarification, Ending, Output, Permission, context_of
 from cosmo_deerflow.usage import Usage
 
-MAX_REPLY_CHARS = 64 << 20  # that a reader holds: text, statuses and base64 together
+MAX_REPLY_CHARS = 64 << 20  # the most that a reader holds, of text, statuses and base64 together
 
 
 class _Closing(BaseModel):
@@ -35,7 +35,7 @@ class _Summary(_Closing):
     data: list[Span] | None = None
     response: str | None = None
     meta: Json = {}
-    output: bool = False  # a status of that name came before
+    output: bool = False  # an `output` status came before this one
     question: bool = False
 
 
@@ -65,14 +65,14 @@ class ChunkReader:
         self._is_ours = is_ours
         self._hash = hashlib.sha256()
         self._received: list[str] = []
-        self._kept: list[str] = []  # without notes, and without what was abandoned
-        self._message_at = 0  # in `_kept`
+        self._kept: list[str] = []  # the text, without our notes and without abandoned messages
+        self._message_at = 0  # where the latest message begins in `_kept`
         self._lead: str | None = None  # after a retry, what the abandoned message began with
         self._note_chars = 0
         self.size = 0  # the characters that it holds
         self._files: list[File] = []
-        self._closed_at = 0  # in `_files`, at the last question or summary
-        self._attached: list[File] = []  # those that it lists
+        self._closed_at = 0  # the length of `_files` at the last question or summary
+        self._attached: list[File] = []  # the files that came with that question or summary
         self._tools: dict[str, str] = {}
         self._parts: list[str] = []
         self._whole: dict[str, Json] = {}
@@ -95,7 +95,7 @@ class ChunkReader:
         if isinstance(chunk, QueryChunk) or chunk.status == "ack":
             return []
         kind, colon, rest = chunk.status.partition(":")
-        with suppress(ValueError):  # free text, or another agent's meaning of the word
+        with suppress(ValueError):  # the status is free text, or another agent uses the word differently
             if isinstance(detail := from_json(rest, allow_inf_nan=False) if colon else {}, dict):
                 return self._status(kind, detail, len(rest))
         return [events.Status(chunk.status)]
@@ -159,7 +159,7 @@ class ChunkReader:
         return [events.Text(text)]
 
     def _status(self, kind: str, detail: Json, size: int) -> list[Event]:
-        """Raises ValueError for a status that is not one of ours."""
+        """The events in one status. Raises ValueError for a status that is not one of ours."""
         match kind, detail:
             case "part", {"json": str(part)}:
                 self._hold(size)
@@ -227,7 +227,7 @@ class ChunkReader:
     def _checked(self, shape: type[C], raw: Json) -> C:
         try:
             closing = shape.model_validate(raw)
-        except ValidationError:  # another agent's meaning of the other words
+        except ValidationError:  # another agent uses the other fields differently
             closing = shape.model_validate({"sha256": str(raw.get("sha256"))})
         if closing.sha256 not in (None, self._hash.hexdigest()):
             raise PartLost("Part of the answer was lost on the way: its hash does not match")

@@ -33,10 +33,10 @@ from cosmo_deerflow.synapse.signals import Asked, Ending, asked_in
 ADAPTER = {"adapter": "cosmo-deerflow"}
 """The discovery metadata of an agent that our ChunkWriter speaks for."""
 HEADER_BYTES = 1024  # a signature counts toward max_payload
-DISCOVERY_S = 2.0  # for the first agent to answer
-STALL_S = 0.3  # for any other
+DISCOVERY_S = 2.0  # how long a search waits for the first matching agent
+STALL_S = 0.3  # how long it then waits for others
 TICK_S = 0.5
-QUIET_S = 7.0  # of silence, before we ask whether the agent is still there; our hosts speak every 5 s
+QUIET_S = 7.0  # after this much silence we ask whether the agent is still there; our hosts speak every 5 s
 HOST_SILENCE_S = 20.0
 SILENCE_S = 90.0  # three of an SDK host's keepalives
 
@@ -50,7 +50,7 @@ class CutOff(Unreachable):
 
 
 class _User(BaseModel):
-    """Who a connection is."""
+    """The user and account of a connection."""
 
     user: str
     account: str
@@ -130,7 +130,10 @@ def _is_at(info: AgentInfo, address: str) -> bool:
 
 
 async def _sender(nc: Client, signer: SenderSigner | None, info: AgentInfo) -> AgentId | None:
-    """Whom we sign as, if we do. Only the user is proven: the account is a claim, which the server may know."""
+    """The identity that we sign as, or None if we do not sign.
+
+    Only the user is proven. The account is a claim, which we take from the server if it can tell us.
+    """
     must_sign = info.prompt_endpoint.min_sender_trust == "signed"
     if signer is None:
         if must_sign:
@@ -138,7 +141,7 @@ async def _sender(nc: Client, signer: SenderSigner | None, info: AgentInfo) -> A
                 "Set --nats-creds, or a --nats-context that has creds or an nkey"
             )
         return None
-    # A slow answer must not make us unsigned for once: our keys would then name other jobs.
+    # We sign even if the server answers too slowly, since unsigned our keys would name other jobs.
     with suppress(TimeoutError, ValidationError, sdk.NatsAgentError):
         if reply := await request(nc, sdk.USER_INFO_SUBJECT):
             return AgentId.new(_UserInfo.model_validate_json(reply.data).data.account, signer.public_key)
@@ -168,7 +171,7 @@ class RemoteAgent:
 
     @classmethod
     async def find(cls, nc: Client, address: str, grace_s: float, signer: SenderSigner | None = None) -> "RemoteAgent":
-        """`grace_s` is how long a prompt waits for our own connection to come back."""
+        """Searches for the one agent at `address`. `grace_s` is how long a prompt waits for NATS to come back."""
         address = full_address(address)
         instances = await _discover(nc, address)
         return cls(nc, instances, signer, await _sender(nc, signer, instances[0]), grace_s)
@@ -219,7 +222,7 @@ class RemoteAgent:
             yield ChunkStream(self, messages)
 
     async def until_connected(self) -> None:
-        """Returns once others who were cut off with us are back too."""
+        """Waits for our own connection to NATS. Raises CutOff after `grace_s`."""
         until = time.monotonic() + self.grace_s
         while not self.nc.is_connected:
             if self.nc.is_closed or time.monotonic() > until:
@@ -231,7 +234,7 @@ class RemoteAgent:
             return True
         pings = (request(self.nc, f"$SRV.PING.{sdk.SERVICE_NAME}.{one.instance_id}") for one in self._instances)
         replies = await asyncio.gather(*pings, return_exceptions=True)
-        # With one replica of several gone, or one that is blocked, only a long silence shows that it was ours.
+        # If only some replicas are gone or blocked, just a long silence shows that one of those had our prompt.
         return not any(replies) or (silent_s > SILENCE_S and not all(isinstance(reply, Msg) for reply in replies))
 
 
@@ -265,7 +268,7 @@ class ChunkStream:
         return item
 
     async def next(self) -> Event | Ending:
-        """An Output comes only with the agent's own clean end. Raises the agent's error, or that it is gone."""
+        """The next event or ending. Only a clean end gives an Output. Raises if the agent fails or is gone."""
         while not self._events:
             if ending := self._read(await self._message()):
                 return ending

@@ -38,7 +38,7 @@ class IncomingPrompt:
         return admission.sender.id.user if isinstance(admission.sender, VerifiedSender) else None
 
     def take_envelope(self) -> Envelope:
-        """Lets go of the raw request, which the SDK would hold for as long as the prompt lasts."""
+        """Decodes the request and drops its bytes, which the SDK would hold for as long as the prompt lasts."""
         data, self._request._msg.data = self._request.data, b""
         try:
             return decode(data)
@@ -54,7 +54,7 @@ class Service(AgentService):
 
     def serve_with(self, handler: Callable[[IncomingPrompt], Awaitable[None]]) -> None:
         self._handle = handler
-        self.on_prompt(lambda *_: self.stop())  # `start` wants one; nothing calls it
+        self.on_prompt(lambda *_: self.stop())  # `start` needs a handler, but nothing calls this one
 
     async def set_joined(self, joined: bool) -> None:
         """Joins or leaves the prompt subject's queue group. Discovery, status and heartbeats go on."""

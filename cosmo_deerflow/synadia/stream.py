@@ -30,7 +30,7 @@ WITHDRAW = b"stop"
 
 
 def new_inbox(nc: Client) -> str:
-    """Under `_INBOX.agents.`, which is all that the SDK's docs have operators allow, or the like for our prefix."""
+    """A new inbox under `PREFIX.agents.`, since the SDK's docs have operators allow only `_INBOX.agents.`."""
     return f"{nc.new_inbox().rpartition('.')[0]}.agents.{secrets.token_hex(12)}"
 
 
@@ -114,7 +114,7 @@ class ReplyStream:
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """Raises what `interrupt` is given, in place of the cancellation that the body saw."""
+        """Lets `interrupt` cancel the body, and then raises the error that `interrupt` was given."""
         try:
             async with asyncio.timeout(None) as self._timer:
                 yield
@@ -141,7 +141,7 @@ class ReplyStream:
             await self._publish(data)
 
     async def keep_alive(self) -> None:
-        """Call at least every `tick_s`: callers give up after a silence, and we learn that one is gone."""
+        """Sends an ack if one is due. Call it every `tick_s`: it keeps a caller waiting, and shows if one is gone."""
         if time.monotonic() - self._sent_at >= self.tick_s * 0.9 or not self.intact:
             await self.send([Frame(ACK)])
 
@@ -211,7 +211,7 @@ class ReplyStream:
         self._whole_at = self._breaks()
 
     async def _await_caller(self, grace_s: float) -> None:
-        """The grace counts only while we are connected: until then the caller may be there, waiting."""
+        """Waits until the caller listens, or raises CallerGone. The grace counts only while we are connected."""
         shared_break = self._nc.stats["reconnects"] != self._whole_at[1]
         gone_at = time.monotonic() + max(grace_s, connection.SETTLE_S if shared_break else 0)
         while not self._nc.is_closed:

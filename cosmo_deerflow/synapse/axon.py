@@ -32,9 +32,9 @@ from cosmo_deerflow.synapse.sizes import limit_of
 log = logging.getLogger(__name__)
 
 CENSUS_S = 0.3
-PATIENT_CENSUS_S = 3  # before we take back work that we can only fail: a busy replica answers late
+PATIENT_CENSUS_S = 3  # how long a busy replica gets to answer, before we take back work that we can only fail
 _ERROR_FACTS = ("handle", "conversation", "usage", "rest")
-_RANDOM_CHARS = 16  # of a ULID
+_RANDOM_CHARS = 16  # the length of a ULID's random part
 _SEAL_CHARS = 6
 
 
@@ -76,7 +76,7 @@ class StreamingNeuron(Protocol):
     async def __call__(self, input: Json, context: list[object], /) -> Json: ...
 
     def stopped(self, trace_id: str) -> None:
-        """A STOP passed, perhaps for a trace on which a question is open."""
+        """Called for every STOP, since a question may be open on its trace."""
 
     async def aclose(self) -> None:
         """Returns once all calls have ended or been interrupted."""
@@ -107,7 +107,7 @@ class _Hosted:
 
 
 async def _fetch(fetcher: ContextFetcher, reference: str) -> list[object]:
-    """A stock Axon would only log a failure, and run the TASK without its context."""
+    """Calls `fetcher`, and fails the TASK if that fails. A stock Axon would run the TASK without its context."""
     try:
         return await fetcher(reference)
     except Exception as error:
@@ -161,7 +161,7 @@ class StreamingAxon(Axon):
         self._synapse.on_connect.append(self._enter_election)
 
     async def step_aside(self) -> None:
-        """Sends new TASKs to other replicas, or to a host that takes over. With none, they come here to be refused."""
+        """Sends new TASKs to other replicas, or to a host that takes over. If there is none, we refuse them."""
 
         async def keep_stepping_aside() -> None:
             while not self._has_working_replica:
@@ -201,7 +201,7 @@ class StreamingAxon(Axon):
             await self._election.begin()
 
     async def _find_rivals(self) -> list[Claim] | None:
-        """A rival that has been seen gets longer to answer, since it may be busy."""
+        """The claims of this id's hosts, or None if the Synapse is away. A known rival may be busy, so gets longer."""
         assert self._synapse and self.dendrite
         bus, claims = self._synapse.inner, []
         for _ in range(int(PATIENT_CENSUS_S / CENSUS_S / 2) if self._has_rival else 1):
@@ -322,7 +322,7 @@ class StreamingAxon(Axon):
         return caller
 
     def _new_question_id(self) -> str:
-        """ULIDs of one millisecond differ only at the end, which the seal overwrites: so draw anew."""
+        """A sealed id with a new random part: ULIDs of one millisecond differ only where the seal overwrites them."""
         return self._sealed(new_event_id()[:-_RANDOM_CHARS] + secrets.token_hex(_RANDOM_CHARS // 2).upper())
 
     def _sealed(self, event_id: str) -> str:
@@ -348,7 +348,7 @@ class StreamingAxon(Axon):
             ]
 
     async def _resume(self, answer: Signal) -> None:
-        """Plain `cosmo answer` sends a CLARIFICATION_ANSWER or a PERMISSION_DECISION, which alone resume nothing."""
+        """Sends the follow-up TASK for plain `cosmo answer`, whose own signal would resume nothing."""
         assert self.dendrite
         asked = answer.parent_id or ""
         if answer.type is SignalType.PERMISSION_DECISION and asked in self._escalations:

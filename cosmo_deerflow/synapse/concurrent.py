@@ -27,7 +27,7 @@ class _QueueGroup:
     """A subscription that can be left and taken up again."""
 
     def __init__(self, subscribe: Callable[[], Awaitable[Subscription]], neuron_id: str | None) -> None:
-        self.neuron_id = neuron_id  # None for one that all the Dendrite's Axons share
+        self.neuron_id = neuron_id  # None if all the Dendrite's Axons share the group
         self._subscribe = subscribe
         self._subscription: Subscription | None = None
 
@@ -42,9 +42,9 @@ class _QueueGroup:
 class ConcurrentSynapse(Synapse):
     """A Dendrite's Synapse, wrapped so that TASKs run at once and replicas share them.
 
-    `can_work` has the id of each StreamingAxon, and is False for one that would fail its TASKs. Their REGISTERs
-    say that, that they send keepalives, and what `announced` has for them. Each of `on_connect` is awaited before
-    the Dendrite subscribes to anything.
+    `can_work` has the id of each StreamingAxon, and is False for one that would fail its TASKs. The REGISTER of
+    such an Axon says whether it can work and that it sends keepalives, and has its entries of `announced`. Each of
+    `on_connect` is awaited before the Dendrite subscribes to anything.
     """
 
     def __init__(self, dendrite: Dendrite) -> None:

@@ -54,7 +54,7 @@ class Origin(BaseModel):
 
     @classmethod
     def read(cls, sent: object) -> "Origin | None":
-        """None for what is not one."""
+        """The Origin in `sent`, or None if that is not one."""
         with suppress(ValidationError):
             return cls.model_validate(sent) if sent else None
         return None
@@ -71,7 +71,7 @@ class Origin(BaseModel):
         return {"origin": self.as_json()} if self.as_json() else {}
 
     def as_envelope_fields(self) -> Json:
-        """Synadia's Fabric refuses a `root_id` that comes without an id for the prompt itself."""
+        """The fields for an envelope. They have a `thread_id`, since Synadia's Fabric refuses a lone `root_id`."""
         fabric: Json = {"root_id": self.root_id, "thread_id": secrets.token_hex(16)} if self.root_id else {}
         return fabric | ({ORIGIN: self.as_json()} if self.as_json() else {})
 
@@ -94,14 +94,14 @@ class TaskContext:
     stop_reason: Callable[[], object] = field(default=lambda: None)
     max_tool_calls: int | None = None
     failure: BridgeError | None = None  # why the Neuron must not be called
-    reply: Json | None = None  # of the call before this one
+    reply: Json | None = None  # what the Neuron replied when the repair loop last called it
 
     @property
     def sender(self) -> str:
         return (self.caller and self.caller.sender) or ""
 
     def request_context(self) -> RequestContext:
-        """What the service needs of this."""
+        """The part of this TASK's context that the job service needs."""
         meta, room = self.caller, max(self.size.room("") * 3 // 4 - 1024, 1)
         origin, traces = self.origin, (step for step in (meta.via if meta else ()) if step.startswith("trc_"))
         first_trace = (origin and origin.trace_id) or next(traces, self.trace_id)

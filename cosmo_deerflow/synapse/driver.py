@@ -88,8 +88,10 @@ class NeuronClient:
             await self.probe.probe()  # a Neuron that blocks at its first TASK is then known to exist
 
     async def until_listening(self) -> None:
-        """On Kafka a subscription misses all that is sent until its consumer has joined, some seconds after it was
-        made. It has joined once it hears anything, such as our own probe."""
+        """Waits until our subscription hears anything, such as our own probe.
+
+        On Kafka it misses all that is sent until its consumer has joined, some seconds after it was made.
+        """
         if self._has_heard.is_set() or not self.probe or is_ordered(self.dendrite.synapse):
             return
         for _ in range(JOIN_TRIES):
@@ -113,7 +115,7 @@ class NeuronClient:
 
     @contextmanager
     def open(self, trace_id: str | None = None) -> Iterator["TaskDriver"]:
-        """A new trace. Leaving the block sends nothing: the Neuron goes on unless `stop` was called."""
+        """Opens a new trace. Leaving the block sends nothing: the Neuron goes on unless `stop` was called."""
         driver = TaskDriver(self, trace_id or new_trace_id())
         self.traces[driver.trace_id] = driver
         try:
@@ -133,7 +135,7 @@ class NeuronClient:
 class TaskDriver:
     """One trace: a TASK, and the follow-ups that answer its questions.
 
-    `lost_signals` says that the progress has a hole. No text follows one; the output is whole anyway.
+    `lost_signals` says that the progress has a hole. No text is given after that, but the output is whole.
     """
 
     def __init__(self, neuron: NeuronClient, trace_id: str) -> None:
@@ -176,7 +178,7 @@ class TaskDriver:
         return item
 
     async def next(self, timeout_s: float | None = None) -> Event | Ending | None:
-        """None after `timeout_s` of nothing. Raises the Neuron's error, or that it is not there."""
+        """The next event or ending, or None after `timeout_s` of silence. Raises if the Neuron fails or is gone."""
         probe = self._neuron.probe
         until = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while True:
@@ -197,7 +199,7 @@ class TaskDriver:
             await asyncio.wait_for(self._neuron.dendrite.emit_stop(trace_id=self.trace_id, reason=reason), FAREWELL_S)
 
     def put(self, signal: Signal) -> None:
-        # Others are the Neuron's own dealings with its peers, or a second replica's.
+        # Other signals on the trace pass between the Neuron and its peers, or come from a second replica.
         is_ours = signal.parent_id == self._task_id and signal.type is not SignalType.TASK
         if is_ours and signal.type is SignalType.TOOL_CALL:
             self._calls.add(signal.id)

@@ -13,7 +13,7 @@ WORST_BYTES_PER_ASCII = 4  # a quote, escaped twice by the dev Synapse
 
 
 def fitted(result: Result, size: SizeLimit) -> Json:
-    """Raises TooLarge for an answer whose text or data does not fit."""
+    """`result` as a reply within `size`. Raises TooLarge for an answer whose text or data does not fit."""
     while size.room(reply := write_result(result)) < 0:
         if isinstance(result, TextPiece) and result.files:
             result = replace(result, files=())
@@ -30,7 +30,7 @@ def fitted(result: Result, size: SizeLimit) -> Json:
 def _smaller(answer: Answer, size: SizeLimit) -> Answer:
     if whole := [file for file in answer.files if file.data]:
         return replace(answer, files=tuple(replace(it, data=None) if it is whole[-1] else it for it in answer.files))
-    if answer.sources:  # the unseen go last, so that a check of those that are left still finds one
+    if answer.sources:  # unseen sources are dropped last, so that a caller who checks for any still finds one
         kept = sorted(answer.sources, key=lambda source: source.seen)[: len(answer.sources) // 2]
         if kept or all(source.seen for source in answer.sources):
             omitted = answer.omitted_sources + len(answer.sources) - len(kept)

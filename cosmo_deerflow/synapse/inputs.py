@@ -158,7 +158,7 @@ _ACTIONS_OF = {
 
 
 def read_request(input: object, context_ref: str | None = None) -> Request:
-    """Raises BadInput for all that would otherwise be dropped unseen."""
+    """The request in a TASK's input. Raises BadInput for any part that would otherwise be dropped unseen."""
     if not isinstance(input, dict):
         raise BadInput('The input must be an object, such as {"prompt": "..."}')
     for name in input.keys() - FIELDS:

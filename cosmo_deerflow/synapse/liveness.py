@@ -12,13 +12,13 @@ from cosmonapse.envelope import discover_signal
 from cosmo_deerflow.errors import Unreachable, quoted
 from cosmo_deerflow.synapse.registry import subject
 
-KEEPALIVE_S = 15  # between the signals of a StreamingAxon that has nothing to report
+KEEPALIVE_S = 15  # how often a StreamingAxon signals while it has nothing to report
 PROBE_EVERY_S = 1
-ABSENT_S = 3  # for a Neuron that was never seen, or that said goodbye
-DEAD_S = 15  # for one that fell silent, perhaps only because it blocks its event loop
-STEADY_PROBES = 4  # that are each answered once, which shows that there is no backlog left
+ABSENT_S = 3  # the silence after which we give up on a Neuron that was never seen, or that said goodbye
+DEAD_S = 15  # the same for a Neuron that was seen, which may only be blocking its event loop
+STEADY_PROBES = 4  # this many probes in a row, each answered once, show that no backlog is left
 LISTED, MAX_OWED = 20, 10_000
-FRESH_S = 0.25  # for which a signal shows that its Neuron is there
+FRESH_S = 0.25  # how long a signal counts as proof that its Neuron is there
 
 
 class LivenessProbe:
@@ -41,7 +41,7 @@ class LivenessProbe:
         self._silent_probes = 0  # in a row
         self._steady_probes = 0  # in a row
         self._owed = deque[float](maxlen=MAX_OWED)  # the times of anyone's DISCOVERs that it has not answered
-        self._owed_before = 0  # how many, at the last probe
+        self._owed_before = 0  # the length of `_owed` at the last probe
         self._gone_until = 0.0
         self._heard_at = self._asked_at = -math.inf
         self._has_spoken = asyncio.Event()
@@ -68,7 +68,7 @@ class LivenessProbe:
                 self._others.popitem(last=False)
 
     async def check(self, heard_at: float, *, sends_keepalives: bool) -> None:
-        """Call about each `every_s` for a prompt that has heard nothing since `heard_at`."""
+        """Raises Unreachable if a TASK that has heard nothing since `heard_at` is lost. Call it every `every_s`."""
         now = time.monotonic()
         if min(self._silent_probes * self.every_s, now - heard_at) >= (DEAD_S if self._present else ABSENT_S):
             raise self._absent()
@@ -83,7 +83,7 @@ class LivenessProbe:
             await self.probe()
 
     async def until_present(self, wait_s: float) -> None:
-        """For a TASK that is not sent yet. Raises Unreachable after `wait_s`."""
+        """Waits for a sign of the Neuron before a TASK is sent. Raises Unreachable after `wait_s`."""
         began = time.monotonic()
         while self._heard_at < began - FRESH_S:
             if (now := time.monotonic()) > began + wait_s:
@@ -115,7 +115,7 @@ class LivenessProbe:
             self.forget_probes()  # our own Synapse is away, which says nothing of the Neuron
 
     def forget_probes(self) -> None:
-        """For probes whose answers could not have reached us."""
+        """Discounts the probes so far, since their answers could not have reached us."""
         self._silent_probes = 0
         self._owed.clear()
 

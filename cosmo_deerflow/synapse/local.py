@@ -9,7 +9,7 @@ Handler = Callable[[Signal], Awaitable[None]]
 
 
 class Unsubscribe(Subscription):
-    """Runs each step once, however often it is called."""
+    """A Subscription whose `unsubscribe` runs each of `steps` once, however often it is called."""
 
     def __init__(self, *steps: Callable[[], Awaitable[None]]) -> None:
         self._steps = list(steps)

@@ -96,7 +96,7 @@ def write_file(file: File) -> Json:
 
 
 def read_file(artifact: object) -> File:
-    """Raises ValidationError, or BadInput for bad base64."""
+    """The file in one of `artifacts`. Raises ValidationError, or BadInput for bad base64."""
     return _file(_Artifact.model_validate(artifact))
 
 
@@ -105,7 +105,7 @@ def _file(artifact: _Artifact) -> File:
 
 
 def write_result(result: Result) -> Json:
-    """An output, or for a question the clarification marker."""
+    """`result` as a Neuron's output, or as the clarification marker if it is a question."""
     match result:
         case Answer():
             return _write_answer(result)
@@ -249,7 +249,7 @@ def read_error(payload: Mapping[str, JsonValue]) -> BridgeError:
     code = str(payload.get("code") or BridgeError.code)
     message = str(payload.get("message") or f"The Neuron failed with {code}")
     error = error_for(code, message, bool(payload.get("recoverable")))
-    with suppress(ValidationError):  # another Neuron's meaning of the words
+    with suppress(ValidationError):  # another Neuron may use these fields differently
         facts = _JobFacts.model_validate(payload)
         error.handle, error.conversation, error.usage = facts.handle, facts.conversation, facts.usage
     return error

@@ -53,7 +53,7 @@ class ToolGuard:
         )
 
     async def denial(self, call: ToolCall) -> Forbidden | None:
-        """An escalation is a denial too, since the call cannot be held back."""
+        """The error if the card denies `call`. An escalation is a denial too, since the call cannot be held back."""
         self._calls += 1
         if self._max_calls is not None and self._calls > self._max_calls:
             return _denied(call, f"max_tool_calls is {self._max_calls}")
@@ -104,7 +104,7 @@ class ToolWatch:
         return result
 
     async def _watch(self, handle: str) -> None:
-        with suppress(BridgeError):  # how the job ends is for its caller to learn
+        with suppress(BridgeError):  # the job's own caller learns how it ends
             await self.handle(ResultRequest(JobRef(handle)))
 
     async def _check(self, events: Sequence[Event]) -> None:

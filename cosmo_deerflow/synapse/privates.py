@@ -32,18 +32,21 @@ def is_connected(synapse: DevSynapse) -> bool:
 
 
 async def stop_producer(synapse: Synapse) -> None:
-    """For a KafkaSynapse that failed to connect: its `close` skips the producer, which then logs an error."""
+    """Stops the producer of a KafkaSynapse that failed to connect. `close` skips it, and it then logs an error."""
     if producer := getattr(synapse, "_producer", None):
         await producer.stop()
 
 
 async def make_topics(synapse: Synapse, topics: Iterable[str]) -> None:
-    """For a KafkaSynapse. A subscription to a pattern learns of a new topic minutes after its first signal."""
+    """Makes a KafkaSynapse's topics ahead of use, since a subscription to a pattern finds a new one minutes late."""
     if producer := getattr(synapse, "_producer", None):
         await asyncio.gather(*map(producer.partitions_for, topics), return_exceptions=True)
 
 
 def keep_answers_as_text(neuron_class: type) -> None:
-    """A stock Axon guesses from the name of a Neuron's class, and from its `model`, that it is a language model,
-    and then turns an answer that quotes a tool call into that call. `mcp` in the name stops every such guess."""
+    """Keeps a stock Axon from taking an answer that quotes a tool call for that call.
+
+    The Axon does so if the name of the Neuron's class, or its `model`, suggests a language model. `mcp` in the name
+    stops every such guess.
+    """
     neuron_class.__name__ += "_like_mcp"

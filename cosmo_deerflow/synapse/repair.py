@@ -14,7 +14,7 @@ IS_QUESTION = "is_question"
 
 
 def is_repairable(input: Mapping[str, object], reply: Json) -> bool:
-    """Only an answer can be put right. A question, an error or an action would just be done twice."""
+    """Whether `reply` is an answer, which can be put right. A question, error or action would only be repeated."""
     meta = known if isinstance(known := reply.get("meta"), dict) else {}
     is_answer = "response" in reply and not meta.get(IS_QUESTION) and reply["response"] != meta.get("handle")
     return is_answer and input.get("action") in (None, "run")
@@ -43,7 +43,7 @@ def repair_request(request: RunRequest, before: Answer, reason: object, budget: 
 
 
 def repaired(answer: Answer, before: Answer) -> Answer:
-    """The caller saw nothing of the answer before, so its cost and its files belong to this one."""
+    """`answer` with the cost and files of the answer `before` it, which the caller never saw."""
     names = {file.filename for file in answer.files}
     files = (*(file for file in before.files if file.filename not in names and file.data is not None), *answer.files)
     usage, total_usage = before.usage + answer.usage, before.total_usage + answer.total_usage

@@ -42,7 +42,7 @@ DEV = SizeLimit(60_000, escaped=True)
 
 
 def stated_limit(max_signal_bytes: int | None) -> SizeLimit:
-    """For a Neuron on a stock Axon, which cannot see its Synapse and so must assume the smallest."""
+    """The limit for a Neuron on a stock Axon, which cannot see its Synapse and by default assumes the smallest."""
     return SizeLimit(max_signal_bytes) if max_signal_bytes else DEV
 
 

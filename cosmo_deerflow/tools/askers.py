@@ -31,13 +31,16 @@ class Asker:
     job: Job | None = None
 
     async def lost_result(self, tool: str, arguments: JsonValue) -> str | None:
-        """What this very call gave before, if DeerFlow lost that in a crash or an interruption."""
+        """The earlier result of this same call, if DeerFlow lost it in a crash or an interruption."""
         if not (self.store and self.job and self.job.run.number > 1):
             return None
         return await ResultStore(self.store.database).take_lost(self.job, BUS_PREFIX + tool, _as_text(arguments))
 
     async def record(self, tool: str, arguments: JsonValue, source: str, result: str | None) -> None:
-        """`source` is the tool whose result it is, which differs for the answer to a question. None is a failure."""
+        """Keeps a call in its job's record. `result` is None for a failure.
+
+        `source` is the tool that gave the result. It differs from `tool` when the call answers a question.
+        """
         if self.store and self.job:
             call = Returned(
                 "result", result or "", BUS_PREFIX + tool, _as_text(arguments), names=(BUS_PREFIX + source,)
@@ -46,7 +49,7 @@ class Asker:
                 await ResultStore(self.store.database).add_call(self.job, call, "failed" if result is None else "done")
 
     async def fail_job(self, tool: str, error: BridgeError) -> bool:
-        """Whether the job is now ending."""
+        """Has the job fail because `tool` cannot be reached. Gives whether the job is now ending."""
         if self.store and self.job:
             with suppress(Refused, StoreFailed):
                 await self.store.update(self.job, Stop(Failure.of_tool(tool, error.cause), only="running"))
@@ -56,7 +59,7 @@ class Asker:
 
 @dataclass(frozen=True, slots=True)
 class Askers:
-    """Without a `database`, all tools are open."""
+    """Finds the job behind each call, and admits or refuses it. Without a `database`, all tools are open."""
 
     settings: Settings
     database: Database | None

@@ -62,15 +62,15 @@ class _McpConfig(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class ServerState:
-    """Whether an MCP client has used the server; when a tool was last called, and whether that named its thread."""
+    """What the server says of its use: whether an MCP client has come, and the time and kind of its last call."""
 
     is_in_use: bool = False
     called_at: float = 0
-    had_thread: bool = False
+    had_thread: bool = False  # the last call named its thread
 
 
 async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | None]]:
-    """Each check's name, and its problem if it has one. What cannot be known is left out."""
+    """Yields each check's name, and its problem if it has one. A check that cannot be made is left out."""
     settings = process.settings
     try:
         token, targets = await checked_token(settings), await open_targets(process)
@@ -84,7 +84,7 @@ async def check_tools(process: Connections) -> AsyncIterator[tuple[str, str | No
     if any(tool.needs_job for tool in settings.tools.values()):
         checks["tools_interceptor"] = _check_interceptor(settings, server, entry)
     for name, tool in settings.tools.items():
-        if not tool.effector:  # it answers only real calls, and those have effects
+        if not tool.effector:  # an Effector answers only real calls, and those have effects
             checks[f"tool_{name}"] = _check_target(process, tool, targets[name])
     for name, problem in zip(checks, await asyncio.gather(*map(_problem, checks.values())), strict=True):
         if not isinstance(problem, _Unknown):
@@ -122,7 +122,10 @@ async def check_server(settings: Settings, token: str) -> ServerState:
 
 
 async def _check_interceptor(settings: Settings, server: Awaitable[ServerState], entry: Awaitable[_Entry]) -> None:
-    """By the latest call, or else by the files that `--install` wrote on this machine, or else by DeerFlow's entry."""
+    """Raises if DeerFlow lacks the interceptor.
+
+    The latest call decides, or else the files that `--install` wrote on this machine, or else DeerFlow's entry.
+    """
     state, changed_at = ServerState(), installed_at(settings)
     with suppress(BridgeError):
         state = await server
@@ -166,7 +169,7 @@ async def _check_deerflow(settings: Settings, server: Awaitable[ServerState]) ->
 
 
 def _may_lead_to_us(name: str, entry: _Entry, settings: Settings) -> bool:
-    """From a container the host differs. Through a proxy the port does too, and the entry's name must do."""
+    """Whether `entry` may be ours. A container sees another host, and a proxy hides the port too, leaving the name."""
     try:
         url = urlsplit(entry.url or "")
         is_proxied = name == SERVER_NAME and url.port is None

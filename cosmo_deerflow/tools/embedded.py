@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedTools:
-    """It has a task of its own, since the MCP SDK must be opened and closed in one."""
+    """The tools server inside a program. It has its own task, since the MCP SDK must be opened and closed in one."""
 
     def __init__(self, settings: Settings, nats: NatsConnection, synapse: Synapse, namespace: str) -> None:
         self.settings = settings
@@ -36,7 +36,7 @@ class EmbeddedTools:
         return self._synapse
 
     async def start(self, database: Database) -> None:
-        """A replica, or `cosmo-deerflow tools`, may be serving the same tools there already."""
+        """Starts the server, unless a replica or `cosmo-deerflow tools` serves the same tools on its port already."""
         try:
             token = await checked_token(self.settings)
         except BadSetting as error:

@@ -25,7 +25,7 @@ QUICK_S = 0.2  # an answer that comes sooner needs no keeping alive
 KEEPALIVE_S = 10.0
 RETRY_MS = 10_000
 IN_USE = "Cosmo-Tools-In-Use"  # tells `doctor` that an MCP client has been here with the token
-LAST_CALL = "Cosmo-Tools-Last-Call"  # and when a tool was last called, and whether that call named its thread
+LAST_CALL = "Cosmo-Tools-Last-Call"  # tells it when a tool was last called, and if that call named its thread
 LOST = "The call was lost: the tools server was restarted, or the connection to it was cut. It may have had its effect."
 _SSE = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
@@ -66,7 +66,7 @@ class Endpoint:
             answer.cancel()
 
     def _is_authorized(self, request: web.Request) -> bool:
-        """The word `Bearer` is optional, since DeerFlow fills in a header from a variable only as a whole."""
+        """Checks the token. `Bearer` is optional, since DeerFlow can take only a whole header from a variable."""
         *scheme, given = request.headers.get("Authorization", "").split() or [""]
         is_bearer = [word.lower() for word in scheme] in ([], ["bearer"])
         return hmac.compare_digest(given.encode(errors="replace"), self._token) and is_bearer
@@ -137,5 +137,5 @@ def _lost(event_id: str) -> web.Response:
 
 
 def _event(message: object) -> bytes:
-    """In ASCII, since some readers end a line at U+2028."""
+    """`message` as a server-sent event. It is ASCII, since some readers end a line at U+2028."""
     return f"event: message\ndata: {json.dumps(message)}\n\n".encode()

@@ -32,7 +32,7 @@ def interceptor_source() -> str:
 
 
 def install(checkout: Path, settings: ToolServerSettings) -> list[Path]:
-    """Gives the files that it changed. An entry that is there keeps its values, such as a container's way to us."""
+    """Installs into `checkout`, and gives the changed files. An existing entry keeps its values, such as its URL."""
     if not (checkout / "backend" / "app" / "gateway").is_dir():
         raise BadSetting(f"{checkout} is no checkout of DeerFlow: it has no backend/app/gateway")
     module, changed = _module(checkout), list[Path]()
@@ -43,7 +43,7 @@ def install(checkout: Path, settings: ToolServerSettings) -> list[Path]:
             changed.append(module)
         for path, config in merged.items():
             if changed or config != _read(path):  # DeerFlow loads its interceptors again when this file changes
-                # In place, since a container may have the file itself mounted.
+                # It is written in place, since a container may have the file itself mounted.
                 path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
                 changed.append(path)
         _noted(settings).parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def install(checkout: Path, settings: ToolServerSettings) -> list[Path]:
 def installed_at(settings: ToolServerSettings) -> float | None:
     """When the checkout in which this user installed the interceptor last changed, if there is one.
 
-    Raises BadSetting if it has lost a part.
+    Raises BadSetting if that checkout has lost the interceptor's module or its entry.
     """
     if not (checkout := _noted(settings).resolve()).is_dir():
         return None
@@ -78,7 +78,7 @@ def _module(checkout: Path) -> Path:
 
 
 def _configs(checkout: Path) -> list[Path]:
-    """Which of these DeerFlow reads depends on how it is started."""
+    """The checkout's config files. Which of them DeerFlow reads depends on how it is started."""
     found = (folder / name for folder in (checkout, checkout / "backend") for name in _CONFIG_NAMES)
     return [path for path in found if path.exists()] or [checkout / _CONFIG_NAMES[0]]
 

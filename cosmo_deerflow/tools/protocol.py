@@ -18,7 +18,10 @@ from cosmo_deerflow.tools.toolbox import Toolbox
 
 @asynccontextmanager
 async def mcp_app(toolbox: Toolbox) -> AsyncIterator[Asgi]:
-    """Stateless, so that a restart loses no session. The list comes from memory: DeerFlow blocks while it asks."""
+    """The MCP server as an ASGI app.
+
+    It is stateless, so that a restart loses no session. It lists tools from memory, since DeerFlow blocks meanwhile.
+    """
     tools = [
         types.Tool(name=name, description=tool.description, input_schema=tool.schema)
         for name, tool in toolbox.definitions.items()

@@ -27,7 +27,7 @@ class PortTaken(BadSetting):
 
 
 def own_database(settings: Settings) -> Database | None:
-    """For a server with no host in its process, which cannot know the file that a host takes by default."""
+    """The job store of a server with no host in its process. It must be named, since a host's default is unknown."""
     if is_shared(settings):
         return database_for(settings)
     if needy := [name for name, tool in settings.tools.items() if tool.needs_job]:
@@ -38,7 +38,7 @@ def own_database(settings: Settings) -> Database | None:
 
 
 async def checked_token(settings: ToolServerSettings) -> str:
-    """Raises BadSetting unless the tools can be served."""
+    """The server's token. Raises BadSetting unless the tools can be served."""
     if not find_spec("mcp"):
         raise BadSetting("The tools need `pip install 'cosmo-deerflow[tools]'`")
     if not settings.tools:
@@ -54,17 +54,17 @@ async def checked_token(settings: ToolServerSettings) -> str:
 
 
 async def serve_tools(process: Connections, database: Database | None) -> Callable[[float], Awaitable[None]]:
-    """Serves until the process's stack closes. Returns what drains the calls sooner, given seconds of grace."""
+    """Serves until the process's stack closes. Returns a function that drains the calls within a grace."""
     settings, stack = process.settings, process.stack
     token = await checked_token(settings)
-    from cosmo_deerflow.tools.protocol import mcp_app  # an extra, and a second to import
+    from cosmo_deerflow.tools.protocol import mcp_app  # it needs an extra, and takes a second to import
 
     if database:
         await database.open()
     toolbox = Toolbox(settings.tools, await open_targets(process), Askers(settings, database))
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     sdk = AsyncExitStack()
-    stack.push_async_callback(sdk.aclose)  # told of the process's error, its task group would wrap it
+    stack.push_async_callback(sdk.aclose)  # if the SDK saw the process's error, its task group would wrap it
     endpoint = Endpoint(await sdk.enter_async_context(mcp_app(toolbox)), token, lambda: toolbox.last_call)
     app.router.add_route("*", "/mcp{slash:/?}", endpoint.handle)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)

@@ -35,8 +35,8 @@ Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
 STOP_REASON = "DeerFlow no longer waits for this tool call"
 STOP_S = 2
 RECONNECT_S = 30
-AWAY_S = 60  # that a call waits for a target which is not there
-PROBE_EVERY_S = 0.25  # so that a Neuron which is restarted at once is known to have lost its call
+AWAY_S = 60  # how long a call waits for a target that is not there
+PROBE_EVERY_S = 0.25  # often enough to notice that a Neuron which restarted at once has lost its call
 
 
 class Connections(Protocol):
@@ -55,11 +55,11 @@ class Target(Protocol):
     """Something on the bus that answers calls."""
 
     async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
-        """Its output, however long that takes. Raises a BridgeError. Sends STOP if it is left early."""
+        """Gives the target's output, however long that takes. Raises a BridgeError. Sends STOP if it is left early."""
 
 
 async def open_targets(process: Connections) -> dict[str, Target]:
-    """Connects only to what the tools need."""
+    """A Target for each tool. It connects only to what those tools need."""
     tools, stack = process.settings.tools, process.stack
     targets: dict[str, Target] = {}
     for name, tool in tools.items():
@@ -82,17 +82,17 @@ async def open_targets(process: Connections) -> dict[str, Target]:
 
 
 def _patience_s(tool: ToolSettings) -> float:
-    """It ends a little before the call's limit, so that the error can say that the target is away."""
+    """How long to wait for an absent target. It is less than the call's limit, so that the error can say why."""
     return min(AWAY_S, max(tool.limit_s - 2, tool.limit_s / 2))
 
 
 def _with_origin(tool: ToolSettings, arguments: Json, origin: Origin) -> Json:
-    """A stock Axon or Effector shows its function no `meta`."""
+    """`arguments` with the origin, if the tool wants it there: a stock Axon or Effector hides `meta`."""
     return arguments | {tool.origin_as: origin.as_json()} if tool.origin_as else arguments
 
 
 def _refuse_forged_answer(input: object) -> None:
-    """Under these keys a Neuron takes the answer to its question, or the grant of a permission."""
+    """Refuses the keys under which a Neuron takes the answer to its question, or the grant of a permission."""
     for key in ("permission", "clarification"):
         if isinstance(input, dict) and key in input:
             raise BadInput(f"The arguments may not hold {quoted(key)}")

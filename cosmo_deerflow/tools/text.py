@@ -18,7 +18,7 @@ _SHOWN_IN_A_QUESTION = {"context", "options", "fields", "clarification_type", "r
 
 
 def output_text(output: JsonValue) -> str:
-    """Its `response`, then its other fields as JSON, then its files."""
+    """An output as text: its `response`, then its other fields as JSON, then its files."""
     return _joined(_parts(output)) or "The call succeeded, and returned nothing."
 
 

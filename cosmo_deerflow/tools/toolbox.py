@@ -26,10 +26,10 @@ from cosmo_deerflow.tools.text import output_text, question_text
 
 log = logging.getLogger(__name__)
 
-MAX_CALLS = 256  # of one tool at once
+MAX_CALLS = 256  # how many calls one tool may have at once
 QUESTION_S = 3600
-# That a job which is failing for a required tool has to cancel its run, even if it must first be adopted. It is
-# short, since DeerFlow cancels a subagent only once its call has returned.
+# How long a required tool's error is held back, so that its job can cancel the run even if it must first be adopted.
+# It is short, since DeerFlow cancels a subagent only once its call has returned.
 HOLD_S = 15
 
 
@@ -84,7 +84,7 @@ class _Question:
 class _Call:
     """One call of a tool. It outlives the MCP request that began it while its question is open."""
 
-    task: asyncio.Task[None]  # which `run`s it
+    task: asyncio.Task[None]  # the task that awaits `run`
 
     def __init__(self, name: str, tool: ToolSettings, thread_id: str | None) -> None:
         self.name = name
@@ -116,7 +116,7 @@ def _no_question() -> NotFound:
 
 
 class Toolbox:
-    """Runs the tools. `last_call` is when one last came, and whether it named its thread."""
+    """Runs the tools. `last_call` has the time of the latest call, and whether that named its thread."""
 
     def __init__(self, tools: Mapping[str, ToolSettings], targets: Mapping[str, Target], askers: Askers) -> None:
         self.definitions = definitions(tools)
@@ -130,7 +130,7 @@ class Toolbox:
         self._tasks = BackgroundTasks()
 
     async def call(self, name: str, arguments: Json, thread_id: str | None) -> str:
-        """The result, or a question. Raises a BridgeError."""
+        """Calls a tool, and gives its result or its question as text. Raises a BridgeError."""
         self.last_call = time.time(), thread_id is not None
         if name not in self.definitions:
             raise NotFound(f"There is no tool {quoted(name)}{nearest(name, self.definitions)}")
@@ -192,7 +192,7 @@ class Toolbox:
     async def aclose(self, grace_s: float) -> None:
         await self._work.drain(grace_s)
         self._questions.abandon_all()
-        await self._tasks.close(3)  # for their STOPs
+        await self._tasks.close(3)  # the cancelled calls still send their STOPs
 
     def _answer(self, arguments: Json) -> _Call:
         question = self._questions.get(str(arguments["question_id"]).strip())

@@ -34,7 +34,7 @@ class AgentCall(Call):
         self._envelope = envelope
         self._files = files
         self._stream: ChunkStream | None = None
-        self._saved = 0  # of the stream's attachments
+        self._saved = 0  # how many of the stream's attachments are saved
 
     async def run(self) -> End:
         try:
@@ -90,7 +90,7 @@ class AgentCall(Call):
         return end
 
     async def _save_attachments(self, stream: ChunkStream) -> None:
-        """Those of its responses that are not saved yet, and those of a query that waits."""
+        """Saves the responses' attachments that are not saved yet, and those of a query that waits."""
         files, self._saved = stream.reader.files[self._saved :], len(stream.reader.files)
         for attachment in (stream.query and stream.query.attachments) or []:
             data = decoded("file", attachment.content)

@@ -44,7 +44,7 @@ class Call(ABC):
 
     @abstractmethod
     async def run(self) -> End:
-        """Raises no BridgeError."""
+        """Sends the request and follows it to its end. A BridgeError becomes that end, and is not raised."""
 
     @abstractmethod
     async def stop(self) -> End:

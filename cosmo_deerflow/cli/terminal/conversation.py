@@ -42,7 +42,7 @@ from cosmo_deerflow.model.results import Transcript
 from cosmo_deerflow.synadia.commands import USAGE, read_command
 
 LISTED_JOBS = 10
-SHOWN_JOBS, SHOWN_LINES = 3, 200  # of a conversation that is gone on with
+SHOWN_JOBS, SHOWN_LINES = 3, 200  # how much of an earlier conversation is shown when a chat goes on with it
 _STICKY = {"/mode": "mode", "/model": "model", "/assistant": "assistant", "/budget": "token_budget"}
 _FOR_ONE_PROMPT = ("/detach", "/final", "/key", "/schema", "/evidence")
 _OWN = {
@@ -71,15 +71,15 @@ class Conversation:
         self._out_dir = out_dir
         self._asking: str | None = None  # the handle of a job whose question was shown, and left open
         self._draft = ""  # what was typed during a run, and was not sent
-        self._handle: str | None = None  # of the conversation's latest job
+        self._handle: str | None = None  # the handle of the conversation's latest job
         self._console = View().console
         self._interrupts = Interrupts()
         self._meanings = {name: meaning for name, (_, meaning) in COMMANDS.items()}
         self._editor = Editor(self._console, self._meanings, self._interrupts.press)
 
     async def run(self, *, from_last: bool) -> bool:
-        """False if SIGTERM ended it."""
-        with logging_to(Output(View())):  # a damaged history
+        """Reads and acts on lines until the person leaves. Gives False if SIGTERM ended the chat."""
+        with logging_to(Output(View())):  # shows the warning about a damaged history
             last = self._peer.last_job() if from_last else None
         self._note(f"{self._peer.agent.address}. /help lists the commands, and Ctrl-D leaves.")
         skills = asyncio.create_task(self._learn_skills())
@@ -110,7 +110,7 @@ class Conversation:
         return not self._interrupts.is_terminated
 
     async def _show_last_turns(self, conversation: str) -> None:
-        with suppress(BridgeError):  # it is new, or the first prompt will say what is wrong
+        with suppress(BridgeError):  # the conversation is new, or the first prompt will say what is wrong
             request = TranscriptRequest(JobRef(), limit=SHOWN_JOBS, conversation=conversation)
             text = MarkdownStream(self._console)
             text.add(expect(Transcript, await self._peer.client.request(request)).text)
@@ -136,7 +136,7 @@ class Conversation:
             case ["/attach" | "/file" as command, *rest] if not (rest and is_handle(rest[0])):
                 self._attach(typed.removeprefix(command).strip())
             case ["/new"]:
-                with suppress(BadInput):  # only a named session's conversation is the host's to move
+                with suppress(BadInput):  # the host refuses this unless it serves a named session
                     await self._peer.client.request(PlainRequest("new"))
                 self._start_afresh()
             case ["/status" | "/transcript" | "/delete" as command] if self._handle:

@@ -18,7 +18,7 @@ from cosmo_deerflow.cli.terminal.history import HistoryFile, TypedEntry
 from cosmo_deerflow.cli.terminal.keyboard import Keyboard
 from cosmo_deerflow.model.requests import Mode
 
-MAX_KEPT_CHARS = 100_000  # of one prompt; a longer one would push many others out of the history
+MAX_KEPT_CHARS = 100_000  # a longer prompt is not kept, since it would push many others out of the history
 
 
 class _TypedHistory(History):
@@ -83,7 +83,7 @@ class Editor(Keyboard):
         clear_typeahead(self._prompts.input)
 
     async def prompt(self, label: str, draft: str = "") -> str:
-        """The next prompt; nothing after Ctrl-C. Raises EOFError at Ctrl-D."""
+        """Reads the next prompt, which is empty after Ctrl-C. Raises EOFError at Ctrl-D."""
         try:
             message = [("ansibrightblack", escape_controls(label)), ("bold ansicyan", "> ")]
             return await self._prompts.prompt_async([*message], default=draft, handle_sigint=False)
@@ -95,4 +95,4 @@ class Editor(Keyboard):
             return (await self._answers.prompt_async([("bold", prompt.plain)], handle_sigint=False)).strip()
         except KeyboardInterrupt:
             self._on_interrupt()
-        return await asyncio.Future[str]()  # until that cancels us
+        return await asyncio.Future[str]()  # waits until the interrupt cancels this call

@@ -7,7 +7,7 @@ _TABLE = dict.fromkeys(_CONTROLS, "\ufffd") | _LINE_ENDS | {ord("\n"): "\n", ord
 
 
 def escape_controls(text: str) -> str:
-    """Goes by character, so a sequence that is split between chunks is as harmless as a whole one."""
+    """Replaces each control character, so that a sequence is harmless even if it is split between chunks."""
     return text.translate(_TABLE)
 
 

@@ -19,7 +19,7 @@ from cosmo_deerflow.usage import Usage
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 4 << 20  # then the older half goes
+MAX_BYTES = 4 << 20  # a larger file loses its older half
 _STATES: dict[ErrorCode, JobState] = {
     "INPUT_REQUIRED": "input_required",
     "RUN_CANCELLED": "cancelled",
@@ -56,7 +56,7 @@ class JobEntry(Entry):
     tokens: int = 0
     created_at: AwareDatetime = Field(default_factory=now)
     updated_at: AwareDatetime = Field(default_factory=now)
-    question: Question | None = None  # the open one, which was shown
+    question: Question | None = None  # the open question, if it was shown
     run_id: str | None = None  # the run that asked it
 
     def now_in(
@@ -67,7 +67,7 @@ class JobEntry(Entry):
 
 
 def state_after(error: BridgeError) -> JobState | None:
-    """A job's state as its error tells it. None if the error is of the request or its way, and not of the job."""
+    """A job's state as its error tells it. None if only the request or the connection failed."""
     return "failed" if error.code == "BAD_INPUT" and error.usage else _STATES.get(error.code)
 
 
@@ -104,7 +104,7 @@ class HistoryFile(Generic[E]):
             log.warning("The history %s cannot be written: %s", self.path, error.strerror)
 
     def remove(self, is_unwanted: Callable[[E], bool]) -> None:
-        """Lines that cannot be read stay."""
+        """Removes the unwanted entries. Lines that cannot be read stay."""
 
         def stays(line: bytes) -> bool:
             try:
@@ -163,7 +163,7 @@ class JobHistory:
         self._file.remove(lambda entry: (entry.agent, entry.conversation) == (self.address, conversation))
 
     def jobs(self) -> list[JobEntry]:
-        """The most recently active first."""
+        """Each job's latest entry, the most recently active first."""
         latest = {entry.id: entry for entry in self._file.read() if self.address in (None, entry.agent)}
         return sorted(latest.values(), key=lambda entry: entry.updated_at, reverse=True)
 

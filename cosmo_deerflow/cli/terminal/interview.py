@@ -22,7 +22,7 @@ _WANTED = {
 
 
 async def interview(question: Question, keyboard: Keyboard) -> str | None:
-    """The reply as the host reads it, or None after Ctrl-D."""
+    """Reads the answer, and gives it in the form that the host takes. Gives None after Ctrl-D."""
     try:
         if not question.fields:
             while not (typed := await keyboard.line(Text("> ", "bold cyan"))):

@@ -147,7 +147,7 @@ class JobCall(Call):
         return self._job
 
     async def _answer(self, ref: JobRef, typed: str) -> End:
-        """Goes to the question that was shown here, if one was, and never waits for a later one."""
+        """Answers a job's question. If a question was shown to this user, the answer is for that one alone."""
         job, entry, answer = self._find(ref), self._entry, typed
         if entry and entry.question:
             answer = questions.read_answer(entry.question, typed, numbered=True)

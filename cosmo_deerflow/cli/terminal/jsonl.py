@@ -27,7 +27,7 @@ def record_line(record: Record) -> bytes:
 
 
 def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
-    """Raises BadInput, with the line's number, unless the file holds one whole run."""
+    """Yields a file's records. Raises BadInput, with the line's number, unless the file holds one whole run."""
     previous: Record | None = None
     last_line = 1
     for number in itertools.count(1):
@@ -65,7 +65,7 @@ def _parsed(line: bytes) -> Record | None:
         raise ValueError(f"the file is damaged, cut short, or not one JSON record a line ({cause})") from None
     if not isinstance(value, dict):
         raise ValueError("not a record: each line must be one JSON object")
-    # Before validation, since another version may have other fields.
+    # The version is checked before validation, since another version may have other fields.
     if value.get("type") == "start" and isinstance(version := value.get("version"), int) and version != VERSION:
         raise ValueError(f"the record has version {version}, and this release reads {VERSION}: upgrade")
     try:

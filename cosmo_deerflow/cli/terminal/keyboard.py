@@ -12,7 +12,7 @@ from rich.text import Text
 
 
 def discard_typed() -> None:
-    """Call just before a question is shown: what was typed until then is no answer to it."""
+    """Drops what has been typed. Call it just before a question is shown, since that text is no answer to it."""
     with suppress(termios.error):  # the terminal is gone
         termios.tcflush(sys.stdin.fileno(), termios.TCIFLUSH)
 
@@ -42,7 +42,7 @@ def _set_echo(terminal: int, is_on: bool) -> bool:
 async def typed_line() -> str:
     """A line with its end, or what was typed before Ctrl-D.
 
-    Not `input`: NATS must be served meanwhile, and a thread that reads could not be cancelled.
+    It does not use `input`, since NATS must be served meanwhile and a reading thread could not be cancelled.
     """
     loop, descriptor, ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
     loop.add_reader(descriptor, ready.set)
@@ -63,7 +63,7 @@ class Keyboard:
         discard_typed()
 
     async def line(self, prompt: Text) -> str:
-        """Raises EOFError at Ctrl-D."""
+        """Shows `prompt` and reads a line. Raises EOFError at Ctrl-D."""
         self.console.print(prompt, end="", soft_wrap=True)
         typed = ""
         try:

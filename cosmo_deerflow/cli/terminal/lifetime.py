@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 class Interrupts:
-    """Ctrl-C, SIGTERM and the like, counted. From its making on, they no longer end the process."""
+    """A count of Ctrl-C presses and SIGTERMs. Once it is made, those no longer end the process."""
 
     def __init__(self) -> None:
         self.is_terminated = False
@@ -49,7 +49,7 @@ async def _unless_pressed(interrupts: Interrupts, work: Coroutine[None, None, En
 
 
 async def run_call(make_call: Callable[[], Awaitable[Call]], output: Output, interrupts: Interrupts) -> End:
-    """The first press stops the run, and the second leaves at once."""
+    """Makes a call and runs it to its end. The first Ctrl-C stops the run, and the second leaves at once."""
     call: Call | None = None
 
     async def work() -> End:

@@ -59,7 +59,7 @@ def saved(record: records.File) -> Text:
 
 
 def question(record: records.Question, *, is_typed: bool) -> list[Text]:
-    """A form that `is_typed` here shows its fields as it asks for them."""
+    """A question's lines. With `is_typed` a form's fields are left out, since each is shown when it is asked for."""
     asked = record.model_copy(update={"fields": []} if is_typed else {}).asked()
     details = questions.render(asked).removeprefix(asked.question).strip("\n")
     heading = Text.assemble(("? ", "bold cyan"), (escape_controls(asked.question), "bold"))

@@ -13,7 +13,7 @@ from cosmo_deerflow.model.requests import Mode
 
 
 def word(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    """An empty value, as from an unset shell variable, must not pass for no flag at all."""
+    """Checks a flag's value. An empty one, as from an unset shell variable, must not pass for no flag at all."""
     if value is not None and not (value.strip() and value.strip().isprintable()):
         raise click.BadParameter("it is empty, or not printable")
     return value and value.strip()

@@ -41,7 +41,7 @@ def plain_console(file: IO[str]) -> Console:
 class View:
     """What stdout and stderr get of the records.
 
-    On a terminal, stdout shows the run. Else it gets the answer alone, or the records, and stderr the rest.
+    On a terminal, stdout shows the run. Otherwise it gets only the answer or the records, and stderr gets the rest.
     """
 
     def __init__(self, *, as_json: bool = False, may_ask: bool = False, command: str | None = COMMAND) -> None:
@@ -75,7 +75,7 @@ class View:
         if end.outcome in ("refused", "failed"):
             plain_console(sys.stderr).print(lines.note(f"error: {end.reason}", "red"), soft_wrap=True)
         elif not (self.shows_text or self.as_json):
-            # Held back until now, so that a pipe never gets half an answer.
+            # The answer was held back until now, so that a pipe never gets half an answer.
             text = f"{escape_line(end.handle or '')}\n" if end.outcome == "detached" else end.answer or ""
             write_stdout(text.encode())
             if text and not text.endswith("\n"):
@@ -84,7 +84,7 @@ class View:
 
 
 class Output:
-    """A live run's records, numbered and timed, to a View and to `file`."""
+    """Numbers and times a live run's records, and passes them to a View and to `file`."""
 
     def __init__(self, view: View, file: IO[bytes] | None = None, keyboard: Keyboard | None = None) -> None:
         self.keyboard = keyboard or (Keyboard(view.console) if view.is_interactive else None)
@@ -120,7 +120,7 @@ class Output:
 
 
 class _LogToStatus(logging.Handler):
-    """Our own warnings, such as a lost connection. Libraries log an agent's errors raw, so theirs are dropped."""
+    """Shows our own warnings as statuses. It drops those of libraries, which log an agent's errors unescaped."""
 
     def __init__(self, show: Callable[[Record], None]) -> None:
         super().__init__(logging.WARNING)

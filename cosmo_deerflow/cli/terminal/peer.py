@@ -52,7 +52,7 @@ class Peer:
         return cls(agent, Client(transport), JobHistory(agent.address))
 
     def known(self, ref: JobRef) -> JobRef:
-        """The host knows the job of an unsigned request only by its handle, which the history has for its id."""
+        """`ref` as the host can find it. For an unsigned caller, a job's id becomes the handle in the history."""
         entry = self.history.find(ref.handle) if is_job_id(ref.handle or "") and not self.agent.sender else None
         return JobRef(entry.handle) if entry else ref
 

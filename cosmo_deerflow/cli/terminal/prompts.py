@@ -38,7 +38,7 @@ class Choices:
         return Choices(**{kept: getattr(self, kept) for kept in self.given() if kept != name})
 
     def applied_to(self, request: Request) -> Request:
-        """A command in the prompt, such as `/mode pro`, beats the choice."""
+        """`request` with these choices. A command in the prompt, such as `/mode pro`, beats a choice."""
         if isinstance(request, RunRequest):
             unset = [name for name in self.given() if getattr(request, name) in (None, False)]
             return replace(request, **{name: getattr(self, name) for name in unset})
@@ -48,7 +48,7 @@ class Choices:
 
 
 def read_schema(value: str) -> Schema:
-    """JSON, or the name of a file that holds it."""
+    """The schema in `value`, which is JSON or the name of a file that holds it."""
     try:
         text = value if value.lstrip().startswith("{") else Path(value.removeprefix("@")).read_text("utf-8-sig")
         schema = from_json(text, allow_inf_nan=False)

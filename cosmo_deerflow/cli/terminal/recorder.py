@@ -12,10 +12,10 @@ from cosmo_deerflow.model.events import MESSAGE_SEPARATOR
 
 
 class Recorder:
-    """Numbers the messages, which events only part with a blank line."""
+    """Makes records of events. It numbers the messages, which in the events are parted only by a blank line."""
 
     def __init__(self) -> None:
-        self.has_text = False  # since the latest question
+        self.has_text = False  # whether text has come since the latest question
         self._message = -1
         self._is_open = False  # text goes on the latest message
         self._may_break = False
@@ -27,7 +27,7 @@ class Recorder:
     def record(self, event: JobProgress) -> Record | None:
         try:
             return self._record(event)
-        except ValidationError:  # another agent's meaning of the word, such as a step with no content
+        except ValidationError:  # another agent's event may not fit, as with a step that has no content
             return records.Status(status=str(event))
 
     def _record(self, event: JobProgress) -> Record | None:

@@ -172,7 +172,7 @@ class Screen:
         return [] if goes_on or not self._last_kind else [[]]
 
     def _print(self, kind: str, *rows: Text, wrap: bool = False) -> None:
-        """A blank line parts things of different kinds. Without `wrap`, a command can be copied as one line."""
+        """Prints `rows`, after a blank line if `kind` is new. Without `wrap`, a long row can be copied as one line."""
         if not rows:
             return
         self._area.erase()

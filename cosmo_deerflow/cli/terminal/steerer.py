@@ -18,7 +18,7 @@ LOOK_S = 0.05  # the lines of one paste come closer together than this
 
 
 class Steerer:
-    """Sends each line to the job as a steer. It looks at the keyboard, and never holds it: a question may need it.
+    """Sends each line to the job as a steer. It polls the keyboard, since a question may need to read it.
 
     A line that the job can no longer take is left `unsent`, since as a prompt it would be paid for.
     """
