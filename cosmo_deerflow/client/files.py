@@ -1,6 +1,6 @@
 """A job's files, fetched in pieces where they are large, and saved whole or not at all."""
 
-import filecmp
+import hashlib
 import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -99,8 +99,15 @@ def _copy_of(file: Path, folder: Path) -> Path | None:
     path, number = folder / file.name, 1
     while os.path.lexists(path):
         with suppress(OSError):  # a file that cannot be read is no copy
-            if not path.is_symlink() and filecmp.cmp(file, path, shallow=False):
+            if path.is_file() and not path.is_symlink() and _is_same(file, path):
                 return path
         number += 1
         path = folder / f"{file.stem} ({number}){file.suffix}"
     return None
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    if one.stat().st_size != other.stat().st_size:
+        return False
+    with one.open("rb") as first, other.open("rb") as second:
+        return hashlib.file_digest(first, "sha256").digest() == hashlib.file_digest(second, "sha256").digest()
