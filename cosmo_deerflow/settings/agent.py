@@ -36,7 +36,7 @@ class AgentSettings(HostSettings):
     """The settings of a Synadia agent: its address, and who may call it."""
 
     agent: str = Field("df", description="The agent token in the subject.")
-    owner: str | None = Field(None, description="The owner token in the subject. With --local: the OS user.")
+    owner: str | None = Field(None, description="The owner token in the subject. `start --local` takes the OS user.")
     session: str | None = Field(
         None, description="Names one conversation that all callers share. Default: each prompt is private."
     )

@@ -23,9 +23,7 @@ def test_a_callers_flags_say_which_agent_is_called(command):
     assert "nats://127.0.0.1:4222" in helps["--nats-url"]
 
 
-@pytest.mark.parametrize(
-    "command", sorted(set(COMMANDS) - {"configure", "doctor"})
-)  # those two take the settings of `start`
+@pytest.mark.parametrize("command", COMMANDS)
 def test_no_help_speaks_of_a_flag_that_its_command_lacks(command):
     helps = helps_of(command)
     assert set(re.findall(r"With (--(?!no-)[\w-]+)", " ".join(helps.values()))) <= set(helps)
