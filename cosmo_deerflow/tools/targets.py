@@ -132,15 +132,15 @@ class NeuronTarget:
             await self._client.probe.until_present(_patience_s(self._tool))
         with self._client.open(marked(new_trace_id())) as task:
 
-            async def take_turn(input: Json) -> Ending:
+            async def run_task(input: Json) -> Ending:
                 await task.send(_with_origin(self._tool, input, origin), origin.as_meta())
                 return await task.follow()
 
             async def send(asked: Asked, answer: JsonValue) -> Ending:
-                return await take_turn({"clarification": {"question": asked.payload.get("question"), "answer": answer}})
+                return await run_task({"clarification": {"question": asked.payload.get("question"), "answer": answer}})
 
             try:
-                first = await take_turn(arguments)
+                first = await run_task(arguments)
                 return _output(
                     await questions.converse(first, question_in=asked_in, ask=partial(_answer, ask), send=send)
                 )
