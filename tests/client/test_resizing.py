@@ -23,6 +23,7 @@ TEXTS = {
     "paragraph": [f"{word} " for word in WORDS],
     "wide": WIDE,
     "list": [f"\n- **{word}** " if at % 30 == 0 else f"{word} " for at, word in enumerate(WORDS)],
+    "table": [{0: "| a |\n|---|\n| "}.get(at, " " if at % 15 else "\n| ") + word for at, word in enumerate(WORDS)],
     "code": ["```\n" + WORDS[0], *(f"\n{word}" if at % 15 == 0 else f" {word}" for at, word in enumerate(WORDS[1:]))],
 }
 

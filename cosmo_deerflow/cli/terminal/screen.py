@@ -39,6 +39,7 @@ class Screen:
         self._subagents: dict[str, records.Subagent] = {}
         self._plan: records.Plan | None = None
         self._last_kind = ""
+        self._printed_rows = 0
         self._is_typing = False
 
     def show(self, record: records.Record) -> None:
@@ -111,8 +112,9 @@ class Screen:
         ]
         room = max(self._console.height - 4, 2)
         rows = rows[-(room // 2) :]
-        # Rows that a narrower window pushes into the scrollback cannot be erased, so the preview is kept short.
-        preview = self._text.preview()[-max(room // 3, 1) :]
+        # In a narrower window the preview takes more rows, and pushes as many into the scrollback, where they cannot
+        # be erased. So it is kept to half the height of the finished rows above it, which then go there instead.
+        preview = self._text.preview()[-max(min(room // 3, self._printed_rows // 2), 1) :]
         cost = f"  {lines.clock(elapsed_s)}" + (f", {self.tokens:,} tokens" if self.tokens else "")
         self._spinner.text = Text.assemble(lines.note(self.doing or "Working", ""), (cost, "dim"))
         above: Lines = [*self._gap_before_text(), *preview, []] if preview else [[]] if self._last_kind else []
@@ -166,6 +168,7 @@ class Screen:
             self._area.erase()
             self._console.print(SegmentLines([*gap, *taken], new_lines=True))
             self._last_kind = "text"
+            self._printed_rows += len(gap) + len(taken)
 
     def _gap_before_text(self) -> Lines:
         goes_on = self._last_kind == "text" and self._text.is_mid_block
@@ -179,6 +182,7 @@ class Screen:
         if self._last_kind not in ("", kind) and self._console.is_terminal:
             self._console.print()
         self._last_kind = kind
+        self._printed_rows += len(rows)
         for row in rows:
             is_soft = not (self._console.is_terminal and (wrap or row.no_wrap))
             self._console.print(Group(row), soft_wrap=is_soft)
