@@ -38,7 +38,7 @@ CHECK_S = 5
 
 
 async def _require_deerflow(settings: Settings) -> None:
-    """A host outlives a Gateway that is down, but there would be nothing to show."""
+    """Raises unless DeerFlow answers. A host would start without it, but there would be nothing to show."""
     gateway = Gateway(settings)
     try:
         await asyncio.wait_for(gateway.models(), CHECK_S)
@@ -77,7 +77,7 @@ async def _run(given: Settings) -> bool:
 
 
 async def _run_until_signalled(given: Settings) -> bool:
-    """Our `nats-server` is in a session of its own, and would outlive a process that a signal simply ended."""
+    """Runs the demo, and tidies up at a signal. Our `nats-server` has its own session, and would outlive us."""
     running = asyncio.create_task(_run(given))
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, running.cancel)
@@ -85,7 +85,7 @@ async def _run_until_signalled(given: Settings) -> bool:
 
 
 @click.command()
-@setting_flags(DEERFLOW_SETTINGS)
+@setting_flags(DEERFLOW_SETTINGS, deerflow_url="DeerFlow's Gateway, or the proxy in front of it. Default: a stand-in.")
 def demo(**flags: Any) -> int:
     """Show a cosmonapse dispatch and Synadia prompts, with no set-up. Exits 1 if a step fails.
 

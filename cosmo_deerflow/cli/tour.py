@@ -65,7 +65,7 @@ class Page:
 
 
 class Tour:
-    """The steps in turn. One that a scripted model leaves out has failed; a real model is free to."""
+    """The demo's steps. A step that the model leaves out has failed only if that model is scripted."""
 
     def __init__(self, on_dendrite: Client, over_nats: Client, settings: Settings, *, is_scripted: bool) -> None:
         self._on_dendrite = on_dendrite
@@ -73,10 +73,10 @@ class Tour:
         self._settings = settings
         self._is_scripted = is_scripted
         self._page = Page()
-        self._chunks = self._questions = 0  # of the step
+        self._chunks = self._questions = 0  # counted anew for each step
 
     async def run(self) -> bool:
-        """Whether no step failed."""
+        """Takes every step, and gives whether none failed."""
         steps = {
             f"A cosmonapse dispatch to the Neuron {self._settings.neuron_id}": self._dispatch,
             f"A Synadia prompt to agents.prompt.{self._settings.address}, streamed": self._stream,

@@ -14,7 +14,7 @@ from pydantic import JsonValue, PydanticUserError, TypeAdapter
 from cosmo_deerflow.client import pieces
 from cosmo_deerflow.client.dendrite import DendriteTransport
 from cosmo_deerflow.client.follower import Follower, OnProgress
-from cosmo_deerflow.client.job import Job, OnQuestion, Prompt, Watcher
+from cosmo_deerflow.client.job import Job, OnQuestion, UnsentRequest, Watcher
 from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.client.pacer import pacing
 from cosmo_deerflow.client.results import JobResult, T
@@ -37,26 +37,16 @@ from cosmo_deerflow.model.requests import (
     TranscriptRequest,
 )
 from cosmo_deerflow.model.results import JobInfo, JobPage, JobState, Notice, Result
-from cosmo_deerflow.settings.keywords import NatsKeywords
+from cosmo_deerflow.settings.keywords import ConnectKeywords
 from cosmo_deerflow.settings.loading import load_settings
 
 log = logging.getLogger(__name__)
 
-STOP_S = 10.0  # that a cancelled `run` waits for its job to be stopped
-
-
-class ConnectOptions(NatsKeywords, total=False):
-    """The keywords of `Client.connect`. Each is a setting, so the environment or the config file may give it."""
-
-    agent: str | None
-    owner: str | None
-    session: str | None
-    caller_grace_s: float | None
-    key_secret: str | None
+STOP_S = 10.0  # how long a cancelled `run` waits for its job to be stopped
 
 
 class PromptOptions(TypedDict, total=False):
-    """The keywords of `Client.run` and `Client.start`. Without one, the host decides."""
+    """The keywords of `Client.run` and `Client.start`. The host decides whatever is left out."""
 
     mode: Mode | None
     model: str | None
@@ -84,7 +74,7 @@ class JobFilters(TypedDict, total=False):
 
 
 def _as_text(since: date | timedelta | str | None) -> str | None:
-    """A datetime with no zone is in local time, as everywhere in Python."""
+    """`since` as the wire takes it. A datetime with no zone is in local time, as everywhere in Python."""
     if isinstance(since, timedelta):
         return f"{since.total_seconds():f}s"
     if isinstance(since, datetime):
@@ -110,20 +100,23 @@ def _adapter(output: type[T] | None) -> tuple[TypeAdapter[T] | None, Schema | No
 
 
 class Client:
-    """DeerFlow, over NATS (`connect`) or over a cosmonapse Dendrite (`on`). Every failure is a BridgeError."""
+    """A client of DeerFlow, over NATS (`connect`) or a cosmonapse Dendrite (`on`). Every failure is a BridgeError."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     @classmethod
-    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectOptions]) -> Self:
-        """The Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`."""
-        _check_keywords(options, [*ConnectOptions.__annotations__, "config_file"])
+    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectKeywords]) -> Self:
+        """A client of the Synadia agent that `cosmo-deerflow start` serves. Use it with `async with`.
+
+        Each keyword is a setting, so the environment or the config file may give it instead.
+        """
+        _check_keywords(options, [*ConnectKeywords.__annotations__, "config_file"])
         return cls(NatsTransport(load_settings(options, config_file)))
 
     @classmethod
     def on(cls, dendrite: Dendrite, neuron: str = "deerflow", *, object_store: str | None = None) -> Self:
-        """The Neuron `neuron`, through a started orchestrator, which stays the caller's to stop.
+        """A client of the Neuron `neuron`, through a started orchestrator Dendrite, which the caller must stop.
 
         On a NATS Synapse, files too large for a signal go through the host's bucket `object_store`.
         """
@@ -174,7 +167,8 @@ class Client:
     ) -> Job[T]:
         """A job whose prompt is checked now, and sent by its first `submit`, `result` or `events`.
 
-        Cancelling that call withdraws a prompt that has no handle yet, unless it has a key and not `withdraws`.
+        Cancelling that call withdraws a prompt that has no handle yet. A keyed prompt is withdrawn only with
+        `withdraws`.
         """
         _check_keywords(options, [*PromptOptions.__annotations__, "output"])
         adapter, schema = _adapter(output)
@@ -198,7 +192,7 @@ class Client:
             Follower(self._transport, key=request.key, withdraws=withdraws or request.key is None),
             Watcher(options.get("on_event"), options.get("on_question")),
             adapter,
-            Prompt(checked(request), checked_uploads(options.get("files") or ())),
+            UnsentRequest(checked(request), checked_uploads(options.get("files") or ())),
         )
 
     def job(
@@ -224,7 +218,7 @@ class Client:
         return list(expect(JobPage, await self.request(request)).jobs)
 
     async def as_completed(self, jobs: Iterable[Job[T]]) -> AsyncGenerator[Job[T]]:
-        """Each of `jobs` as it ends, or asks what its `on_question` does not answer. Its `result` says which."""
+        """Yields each of `jobs` when it ends, or has a question that `on_question` leaves open. `result` says which."""
         async with pacing(self._transport) as pacer:
 
             async def ended(job: Job[T]) -> Job[T]:

@@ -29,7 +29,7 @@ from cosmo_deerflow.errors import (
     first_problem,
 )
 from cosmo_deerflow.model.files import File
-from cosmo_deerflow.model.questions import Question
+from cosmo_deerflow.model.questions import Question, converse
 from cosmo_deerflow.model.requests import (
     DeleteRequest,
     Reply,
@@ -48,8 +48,8 @@ D = TypeVar("D")
 ReplyValue = str | int | float | bool | Mapping[str, object]
 """Text, an option or its number, or a form's values."""
 OnQuestion = Callable[[Question], ReplyValue | Awaitable[ReplyValue | None] | None]
-MAX_REPAIRS = 2  # of data that fits its schema, and that `output` refuses
-MAX_QUESTIONS = 100  # that `on_question` answers in a row: a model may never stop asking
+MAX_REPAIRS = 2  # follow-ups for data that fits its schema, but that `output` refuses
+MAX_QUESTIONS = 100  # how many `on_question` answers in a row, since a model may never stop asking
 
 
 class InputRequired(BridgeError):
@@ -72,7 +72,7 @@ class InputRequired(BridgeError):
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class UnsentRequest:
     """A request that a job has yet to send, with its files."""
 
     request: RunRequest
@@ -81,7 +81,7 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Watcher:
-    """Who hears of a job's progress and questions, and what paces the waiting for it."""
+    """The callbacks for a job's progress and questions, and the Pacer under which it is awaited."""
 
     on_event: OnProgress | None = None
     on_question: OnQuestion | None = None
@@ -93,19 +93,23 @@ class Watcher:
 
 
 class Job(Generic[T]):
-    """One job. Leaving or cancelling a call here ends only the watching: `stop` ends the job."""
+    """One job. Leaving or cancelling a call here ends only the watching: `stop` ends the job.
+
+    If `on_input_required` is set, it gets each InputRequired before that is raised, and may answer it instead.
+    """
 
     def __init__(
-        self, follower: Follower, watcher: Watcher, output: TypeAdapter[T] | None, prompt: Prompt | None = None
+        self, follower: Follower, watcher: Watcher, output: TypeAdapter[T] | None, unsent: UnsentRequest | None = None
     ) -> None:
+        self.on_input_required: Callable[[InputRequired], Awaitable[ReplyValue | None]] | None = None
         self._follower = follower
         self._watcher = watcher
         self._output = output
-        self._schema = prompt.request.output_schema if prompt else typed.schema_of(output) if output else None
-        self._prompt = prompt
-        self._is_attached = prompt is not None and not prompt.request.detach
+        self._schema = unsent.request.output_schema if unsent else typed.schema_of(output) if output else None
+        self._unsent = unsent
+        self._is_attached = unsent is not None and not unsent.request.detach
         self._latest: Answer | None = None
-        self._terms = prompt.request if prompt else RunRequest()
+        self._terms = unsent.request if unsent else RunRequest()
         self._repairs_left = MAX_REPAIRS
         self._repair: Job[T] | None = None  # the follow-up, if `output` refused this job's data
 
@@ -114,7 +118,7 @@ class Job(Generic[T]):
 
     @property
     def handle(self) -> str:
-        """The way back to this job. Of a job named by its key, it is empty until the host has answered."""
+        """The secret name that leads back to this job. It is empty until the host has given it."""
         return self._follower.handle or ""
 
     @property
@@ -139,7 +143,7 @@ class Job(Generic[T]):
     ) -> JobResult[T]:
         """Answers the open question, then waits as `result` does.
 
-        It answers only the question that this object last raised or that `run_id` names, where there is one.
+        If `run_id` is given or this object has raised a question, the answer is for that question and no later one.
         """
         if not self.handle:
             await self.status()
@@ -166,7 +170,7 @@ class Job(Generic[T]):
         return StopResult(stopped.stopped, stopped.usage)
 
     async def status(self) -> JobStatus:
-        """Where the job stands and what it has done, at once."""
+        """Gives where the job stands and what it has done, without waiting for it."""
         return expect(JobStatus, await self._follower.send(StatusRequest(await self._follower.ref())))
 
     async def is_under_way(self) -> bool:
@@ -174,7 +178,7 @@ class Job(Generic[T]):
         return (await self.status()).state in ("queued", "running")
 
     async def steer(self, text: str) -> None:
-        """Interrupts the job, which goes on with what it has and with `text`. One that is queued starts with it."""
+        """Interrupts the job, which goes on with what it has and with `text`. A queued job starts with `text`."""
         if not (isinstance(text, str) and text.strip()):
             raise BadInput("steer needs text: the words for the job")
         await self._steer(text)
@@ -191,14 +195,14 @@ class Job(Generic[T]):
         return (await pieces.transcript(self._follower, TranscriptRequest(await self._follower.ref()))).text
 
     async def export(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Saves the transcript as `conversation.md`, and the files of all its turns. Gives their paths, that first."""
+        """Saves the transcript as `conversation.md`, and then the files of all its turns. Gives their paths."""
         whole = await pieces.transcript(self._follower, TranscriptRequest(await self._follower.ref()))
         data = whole.text.encode()
         files = [ResultFile.of(File("conversation.md", len(data), data))]
         for file in whole.files:
             fetch = partial(pieces.file_piece, self._follower, str(file.handle))
             files.append(ResultFile.of(File(file.filename, file.size or 0), fetch))
-        return [await file.save(folder) for file in files]
+        return list(dict.fromkeys([await file.save(folder) for file in files]))
 
     async def delete(self) -> str:
         """Stops and erases the job's whole conversation, and frees its keys. The text says what DeerFlow keeps."""
@@ -208,7 +212,7 @@ class Job(Generic[T]):
         return notice.text
 
     async def partial(self) -> JobResult[None]:
-        """The text and the files so far, as of a job that failed with INCOMPLETE. They are no whole answer."""
+        """The text and files so far, for example of a job that failed with INCOMPLETE. They are not a whole answer."""
         return self._result(replace(await pieces.whole(self._follower), data=None), None)
 
     async def wait(self, pacer: Pacer | None = None) -> None:
@@ -217,13 +221,13 @@ class Job(Generic[T]):
             await self._follow(replace(self._watcher, pacer=pacer))
 
     async def submit(self, on_event: OnProgress | None = None) -> Answer | None:
-        """Sends the prompt of a job from `Client.prepare`, once. Only a detached one leaves the answer for later."""
-        prompt, self._prompt = self._prompt, None
-        if prompt is None:
+        """Sends the prompt of a job from `Client.prepare`. Gives its first turn, or None if it is detached or sent."""
+        unsent, self._unsent = self._unsent, None
+        if unsent is None:
             return None
         on_event = on_event or self._watcher.on_event
-        request = replace(prompt.request, key=await self._follower.wire_key(), stream=on_event is not None)
-        reply = await self._send(request, on_event, prompt.files)
+        request = replace(unsent.request, key=await self._follower.wire_key(), stream=on_event is not None)
+        reply = await self._send(request, on_event, unsent.files)
         return None if isinstance(reply, Detached) else expect(Answer, reply)
 
     async def _send(self, request: Request, on_event: OnProgress | None, files: Sequence[Upload] = ()) -> Result:
@@ -241,25 +245,35 @@ class Job(Generic[T]):
         return await self._finish(known or await self.submit(watcher.on_event) or await self._fetch(watcher), watcher)
 
     async def _fetch(self, watcher: Watcher) -> Answer:
-        """What the job next says or asks."""
+        """Waits for the job's answer, or for its next question."""
         request = ResultRequest(await self._follower.ref(), stream=watcher.on_event is not None)
         fetch = partial(self._send, request, watcher.on_event)
         return expect(Answer, await (watcher.pacer.follow(self.id, fetch) if watcher.pacer else fetch()))
 
     async def _finish(self, turn: Answer, watcher: Watcher) -> JobResult[T]:
-        for asked in itertools.count():
-            self._latest = turn
-            if turn.question is None:
-                break
-            reply = watcher.on_question(turn.question) if watcher.on_question and asked < MAX_QUESTIONS else None
-            answer = await reply if inspect.isawaitable(reply) else reply
-            if answer is None:
-                raise InputRequired(self, turn.question, self._result(turn, None), turn.ids.run_id)
-            turn = await self._reply(watcher, answer)
+        """Takes the job from `turn`, through its questions, to its checked result."""
+        asked = itertools.count()
+
+        async def ask(asking: InputRequired) -> ReplyValue | None:
+            said = watcher.on_question(asking.question) if watcher.on_question and next(asked) < MAX_QUESTIONS else None
+            answer = await said if inspect.isawaitable(said) else said
+            return await self.on_input_required(asking) if answer is None and self.on_input_required else answer
+
+        async def send(_: InputRequired, answer: ReplyValue) -> Answer:
+            self._latest = await self._reply(watcher, answer)
+            return self._latest
+
+        self._latest = turn
+        turn = await converse(turn, question_in=self._question_in, ask=ask, send=send)
+        if asking := self._question_in(turn):
+            raise asking
         try:
             return self._result(turn, cast(T, typed.validated(self._output, turn.data)))
-        except ValidationError as error:  # such as a validator of the type's own, which no schema can tell
+        except ValidationError as error:  # as from the type's own validator, which no schema can express
             return await self._repaired(turn, error, watcher)
+
+    def _question_in(self, turn: Answer) -> InputRequired | None:
+        return InputRequired(self, turn.question, self._result(turn, None), turn.ids.run_id) if turn.question else None
 
     async def _reply(
         self, watcher: Watcher, answer: ReplyValue, run_id: str | None = None, files: Iterable[FileInput] = ()
@@ -285,12 +299,12 @@ class Job(Generic[T]):
             ).then("Its text is kept: job(handle).result() gives it") from None
         if self._repair is None:
             follower = Follower(self._follower.transport, key=request.key)
-            self._repair = Job(follower, watcher, self._output, Prompt(request))
+            self._repair = Job(follower, watcher, self._output, UnsentRequest(request))
             self._repair._repairs_left = self._repairs_left - 1
         try:
             try:
                 result = await self._repair._follow(watcher)
-            except KeyConflict:  # another caller has worded it otherwise
+            except KeyConflict:  # another caller sent this follow-up in other words, so join that one
                 result = await self._repair._follow(watcher)
         except BridgeError as failure:
             failure.usage = answer.total_usage + (failure.usage or Usage())

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.client.client import Client, ConnectOptions, JobFilters, PromptOptions
+from cosmo_deerflow.client.client import Client, JobFilters, PromptOptions
 from cosmo_deerflow.client.files import ResultFile
 from cosmo_deerflow.client.follower import JobProgress, OnProgress
 from cosmo_deerflow.client.job import InputRequired, Job, OnQuestion, ReplyValue
@@ -22,6 +22,7 @@ from cosmo_deerflow.client.uploads import FileInput
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.questions import Question
 from cosmo_deerflow.model.results import JobInfo, JobStatus
+from cosmo_deerflow.settings.keywords import ConnectKeywords
 
 R = TypeVar("R")
 
@@ -35,7 +36,7 @@ class _Portal:
         self._thread: threading.Thread | None = None
 
     def call(self, work: Coroutine[Any, Any, R]) -> R:
-        """At Ctrl-C it cancels the work, and waits for that to tidy up."""
+        """Runs `work` on the loop, and waits for it. At Ctrl-C it cancels the work, and waits for that to tidy up."""
         if threading.current_thread() is self._thread:
             work.close()
             raise BadInput("on_event runs on the SyncClient's own thread, so it cannot call it: iterate job.events()")
@@ -44,7 +45,7 @@ class _Portal:
         async def run() -> None:
             try:
                 done.set_result(await work)
-            except BaseException as error:  # for the calling thread, a cancellation too
+            except BaseException as error:  # the calling thread gets every error, a cancellation too
                 done.set_exception(error)
 
         running = asyncio.run_coroutine_threadsafe(run(), loop)
@@ -133,7 +134,7 @@ def _waited(portal: _Portal, work: Coroutine[Any, Any, JobResult[T]]) -> JobResu
 
 
 def _off_the_loop(on_question: OnQuestion | None) -> OnQuestion | None:
-    """A plain function may wait for a person, while other threads' calls go on."""
+    """Moves a plain `on_question` to a thread, so that other calls go on while it waits for a person."""
     if on_question is None or inspect.iscoroutinefunction(on_question):
         return on_question
     ask = cast(Callable[[Question], ReplyValue | None], on_question)
@@ -234,7 +235,7 @@ class SyncClient:
         self._made, self._pid, self._portal = make_client(), os.getpid(), _Portal()
 
     @classmethod
-    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectOptions]) -> Self:
+    def connect(cls, *, config_file: str | Path | None = None, **options: Unpack[ConnectKeywords]) -> Self:
         """As `Client.connect`. It connects at its first use."""
         return cls(lambda: Client.connect(config_file=config_file, **options))
 
@@ -262,7 +263,7 @@ class SyncClient:
     def run(
         self, prompt: str, *, output: type[T] | None = None, **options: Unpack[PromptOptions]
     ) -> JobResult[T, SyncFile]:
-        """Ctrl-C stops the job, unless it has a `key`."""
+        """As `Client.run`. Ctrl-C stops the job, unless it has a `key`."""
         options["on_question"] = _off_the_loop(options.get("on_question"))
         return _waited(self._portal, self._client.run(prompt, output=output, **options))
 

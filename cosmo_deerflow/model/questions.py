@@ -1,17 +1,20 @@
-"""A question, as JSON and as text, and a reply as its answer."""
+"""A question as JSON and as text, a reply as its answer, and the loop of asking and answering."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from cosmo_deerflow.errors import BadInput, quoted
+from cosmo_deerflow.model.json_object import Json
 
-Json = dict[str, JsonValue]
+T = TypeVar("T")
+Q = TypeVar("Q")
+A = TypeVar("A")
 FieldType = Literal["text", "textarea", "number", "select", "multi_select", "checkbox", "date"]
 
 
@@ -57,7 +60,7 @@ def _field_schema(field: FormField) -> Json:
 
 
 def response_schema(question: Question) -> Json:
-    """Options are suggestions, so they are `examples`: DeerFlow takes any other text too."""
+    """The JSON Schema of an answer. Options are only `examples`, since DeerFlow takes any other text too."""
     if not question.fields:
         examples: Json = {"examples": list(question.options)} if question.options else {}
         return {"type": "string", "minLength": 1, **examples}
@@ -190,7 +193,7 @@ def read_answer(question: Question, reply: JsonValue, *, numbered: bool = False)
         reply = _form(question.fields, reply.removeprefix("\ufeff"))
         if isinstance(reply, str):
             return reply
-    # Imported late: it costs an idle host several MiB, and only forms need it.
+    # This is imported late, since it costs an idle host several MiB, and only forms need it.
     from jsonschema_rs import Draft202012Validator as Validator
 
     if problem := next(Validator(response_schema(question), validate_formats=True).iter_errors(reply), None):
@@ -207,5 +210,22 @@ def as_text(answer: JsonValue) -> str:
 
 
 def unanswered_note(asked: Iterable[str]) -> str:
-    """What follows an answer whose model asked these, and was not stopped for a reply."""
+    """The note after an answer whose model asked these questions, and was not stopped for a reply."""
     return "".join(f"\n\n[The model asked this, and went on without your reply: {question}]" for question in asked)
+
+
+async def converse(
+    turn: T,
+    *,
+    question_in: Callable[[T], Q | None],
+    ask: Callable[[Q], Awaitable[A | None]],
+    send: Callable[[Q, A], Awaitable[T]],
+) -> T:
+    """Answers an agent's questions, beginning with that of `turn`, and gives the last turn.
+
+    `ask` gets the answer from a person, a model or a program, and `send` gives it to the agent and waits for the
+    next turn to end. The last turn has no question, or one that `ask` left open by returning None.
+    """
+    while (question := question_in(turn)) is not None and (answer := await ask(question)) is not None:
+        turn = await send(question, answer)
+    return turn

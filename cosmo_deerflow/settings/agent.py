@@ -11,8 +11,13 @@ _UNITS = {"B": 1, "KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30}  # base 1024, as 
 
 
 def slug(name: str) -> str:
-    """A subject token. The SDK would turn any other name into base64, which discovery filters miss."""
+    """`name` as a subject token. The SDK would encode any other name in base64, which discovery filters miss."""
     return re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")
+
+
+def is_address(address: str) -> bool:
+    """Whether it is `AGENT.OWNER.NAME`. Later parts may be left out, and any may be `*`."""
+    return re.fullmatch(r"(\*|[\w-]+)(\.(\*|[\w-]+)){0,2}", address, re.ASCII) is not None
 
 
 def size_in_bytes(size: str) -> int:
@@ -31,7 +36,7 @@ class AgentSettings(HostSettings):
     """The settings of a Synadia agent: its address, and who may call it."""
 
     agent: str = Field("df", description="The agent token in the subject.")
-    owner: str | None = Field(None, description="The owner token in the subject. With --local: the OS user.")
+    owner: str | None = Field(None, description="The owner token in the subject. `start --local` takes the OS user.")
     session: str | None = Field(
         None, description="Names one conversation that all callers share. Default: each prompt is private."
     )
@@ -66,6 +71,11 @@ class AgentSettings(HostSettings):
         if senders and not all(re.fullmatch(USER_KEY, sender) for sender in senders):
             raise ValueError("must be public user NKeys: 56 characters that begin with U")
         return senders
+
+    @property
+    def listed_senders(self) -> set[str]:
+        """The NKeys that may call. If there is none, anyone may."""
+        return {*(caller.key for caller in self.callers.values()), *(self.allowed_senders or ())}
 
     @property
     def address(self) -> str:

@@ -1,4 +1,7 @@
-"""Every setting, and where its value comes from: flags, then the environment, then the file."""
+"""Every setting, and where its value comes from: flags, then the environment, then the file.
+
+A setting is declared once, as a field. After changing one, run scripts/write_keywords.py for the type checkers.
+"""
 
 import hashlib
 import os
@@ -23,7 +26,7 @@ from pydantic import (
 from cosmo_deerflow.errors import BadSetting, first_problem, nearest, one_line, quoted
 from cosmo_deerflow.model.requests import Caller
 from cosmo_deerflow.settings.agent import AgentSettings
-from cosmo_deerflow.settings.common import USER_KEY, NatsSettings, shown
+from cosmo_deerflow.settings.common import USER_KEY, NatsSettings, refuse_bool, shown
 from cosmo_deerflow.settings.runs import SQLITE, RunSettings
 from cosmo_deerflow.settings.tools import ToolServerSettings
 
@@ -87,9 +90,7 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("must not be true or false")
-        return value
+        return value if cls.model_fields[str(info.field_name)].annotation is bool else refuse_bool(value)
 
     @field_validator("nats_creds", "nats_ca_file", "deerflow_ca_file")
     @classmethod
@@ -106,7 +107,7 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
         return self
 
     def caller_named(self, name: str) -> Caller | None:
-        """By one of CALLER_NAMES, in any letter case."""
+        """The caller with that name or NKey, in any letter case. CALLER_NAMES says which names there are."""
         known = {name.casefold(): Caller(caller.key) for name, caller in self.callers.items()}
         known |= {caller.label: caller for caller in (Caller(), Caller(anonymous=True))}
         return Caller(name.upper()) if re.fullmatch(USER_KEY, name.upper()) else known.get(name.casefold())
@@ -140,7 +141,7 @@ def state_folder() -> Path:
 
 
 def default_job_store(settings: RunSettings) -> str:
-    """A file for each DeerFlow."""
+    """The URL of an SQLite file in the state folder, which differs for each DeerFlow."""
     name = hashlib.sha256(settings.deerflow_origin.encode()).hexdigest()[:16]
     return f"{SQLITE}{state_folder()}/jobs/{name}.db"
 
@@ -150,7 +151,7 @@ def config_path(config_file: str | Path | None = None) -> Path:
 
 
 def load_settings(given: Mapping[str, object] | None = None, config_file: str | Path | None = None) -> Settings:
-    """`given` holds flags or keyword arguments. None and blank values count as unset."""
+    """Reads the settings from `given` (flags or keywords), the environment and the file. None and blanks are unset."""
     check_keywords(given or {})
     merged: Layer = {}
     layers = [
@@ -171,9 +172,8 @@ def load_settings(given: Mapping[str, object] | None = None, config_file: str | 
         raise BadSetting(f"Bad setting {first_problem(error)}" + (f" (from {source})" if source else "")) from None
 
 
-def check_keywords(given: Iterable[str], also: Iterable[str] = ()) -> None:
-    """Refuses a keyword that is neither a setting nor one of `also`, and suggests the nearest."""
-    known = [*Settings.model_fields, *also]
+def check_keywords(given: Iterable[str], known: Collection[str] = Settings.model_fields) -> None:
+    """Refuses a keyword that is not `known`, and suggests the nearest that is."""
     for name in given:
         if name not in known:
             raise BadSetting(f"There is no setting {quoted(name)}{nearest(name, known)}")
@@ -221,7 +221,7 @@ def _from_file(path: Path, *, must_exist: bool) -> Layer:
 
 
 def _known(table: Mapping[str, object], known: Collection[str], where: str) -> dict[str, object]:
-    """`table` with its keys as we spell them. To ignore one could leave a misspelt `allowed_senders` open to all."""
+    """`table` with its keys as we spell them. An unknown key is refused: it may be a misspelt `allowed_senders`."""
     values = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

@@ -1,8 +1,6 @@
 """A Synadia agent as a Neuron. Its open questions live in this process, so run one host for each id."""
 
-import asyncio
 import json
-import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,10 +25,12 @@ from cosmo_deerflow.errors import (
 )
 from cosmo_deerflow.model import files
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, FileSoFar, Queued, Retry, Status, Text, ToolCall
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.keywords import SettingKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synadia.chunks import relayed_error, status_of
-from cosmo_deerflow.synadia.remote import ChunkStream, NoAgent, RemoteAgent, full_address
+from cosmo_deerflow.synadia.finder import AgentFinder
+from cosmo_deerflow.synadia.remote import ChunkStream, RemoteAgent, full_address
 from cosmo_deerflow.synapse.axon import AxonAndSettingKeywords, StreamingAxon, TextNeuron, split_keywords
 from cosmo_deerflow.synapse.context import (
     ORIGIN,
@@ -42,14 +42,14 @@ from cosmo_deerflow.synapse.context import (
     with_context,
 )
 from cosmo_deerflow.synapse.inputs import PROMPT_SPELLINGS
-from cosmo_deerflow.synapse.outputs import Json, write_error, write_file
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
+from cosmo_deerflow.synapse.outputs import write_error, write_file
 from cosmo_deerflow.synapse.policy import ToolGuard
 from cosmo_deerflow.synapse.repair import IS_QUESTION, is_repairable, repair_prompt
-from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
+from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, context_of
 from cosmo_deerflow.synapse.sizes import DEV, SizeLimit, stated_limit
 
-REDISCOVER_S = 60
-MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_CHARS = 1024, 128 << 20
+MAX_OPEN_QUESTION_CHARS = 128 << 20
 _OURS = {*PROMPT_SPELLINGS, "messages", "attachments", "stream", "clarification", "repair", VIA, ORIGIN}
 
 
@@ -63,14 +63,8 @@ class _Call:
     finalize: bool
     shown: int = 0  # the characters of its text that a chat has seen
     chat: list[JsonValue] = field(default_factory=list)  # the history that the chat's next turn will bring
-
-
-@dataclass(frozen=True, slots=True)
-class _Question:
-    """A query that waits. `name` is its trace and its id or text; for a chat, None and the session."""
-
-    name: tuple[str | None, str]
-    expiry: asyncio.TimerHandle
+    # Its latest question's trace, and that question's id or text. In a chat: None, and the session.
+    question_name: tuple[str | None, str] = None, ""
 
 
 class AttachedAgent(TextNeuron):
@@ -82,23 +76,21 @@ class AttachedAgent(TextNeuron):
         full_address(address)
         self.address = address
         self._settings = settings
-        self._signer = credentials_for(self._settings).signer if sign else None
-        if sign and not self._signer:
+        signer = credentials_for(self._settings).signer if sign else None
+        if sign and not signer:
             raise BadSetting("Signing needs an NKey: set nats_creds, or a nats_context that has creds or an nkey")
         self._nc = nc
         self._connection = NatsConnection(self._settings)
         self._size = size
-        self._agent: RemoteAgent | None = None
-        self._found_at = 0.0
+        self._finder = AgentFinder(self._connect, address, grace_s=settings.run_timeout_s, signer=lambda: signer)
         self._slots = Limiter(self._settings.max_runs, self._settings.max_queue)
         self._work = InFlight()
         self._tasks = BackgroundTasks()
-        self._questions: dict[_Call, _Question] = {}
+        self._questions = OpenQuestions[_Call, _Call](self._hang_up, max_size=MAX_OPEN_QUESTION_CHARS)
 
     async def find(self) -> RemoteAgent:
-        """Discovers the agent anew. Raises if none answers at the address, or several do."""
-        nc = self._nc or await self._connection.connect()
-        return await RemoteAgent.find(nc, self.address, self._settings.run_timeout_s, self._signer)
+        """Searches for the agent anew. Raises if none answers at the address, or several do."""
+        return await self._finder.find()
 
     async def __call__(self, input: Json, context: list[object] | None = None) -> Json:
         task = current_context(self._size)
@@ -118,23 +110,26 @@ class AttachedAgent(TextNeuron):
         await self.aclose()
 
     def stopped(self, trace_id: str) -> None:
-        for call in [call for call, question in self._questions.items() if question.name[0] == trace_id]:
-            self._abandon(call)
+        for call in self._questions.values():
+            if call.question_name[0] == trace_id:
+                self._questions.abandon(call)
 
     async def drain(self) -> None:
         self._slots.close()
         await self._work.drain(self._settings.drain_s)
 
     async def aclose(self) -> None:
-        """Afterwards it can serve again, as when its Dendrite is started a second time."""
+        """Drains and disconnects. Afterwards it can serve again, as when its Dendrite is started a second time."""
         await self.drain()
-        for call in list(self._questions):
-            self._abandon(call)
+        self._questions.abandon_all()
         await self._tasks.close(1)
+        await self._finder.aclose()
         await self._connection.aclose()
-        self._agent = None
         self._slots.reopen()
         self._work.reopen()
+
+    async def _connect(self) -> Client:
+        return self._nc or await self._connection.connect()
 
     async def _serve(self, task: TaskContext, input: object, context: object) -> Json:
         if not isinstance(input, dict):
@@ -148,7 +143,7 @@ class AttachedAgent(TextNeuron):
         call, answer = self._answered(task, input, is_chat)
         async with self._slots.hold(lambda _: task.emit([Queued()]), size=len(str(input))):
             if call and answer:
-                if not self._forget(call):
+                if not self._questions.remove(call):
                     raise _no_question()
                 task.finalize |= call.finalize
                 return await self._follow(task, call, input if is_chat else None, answer)
@@ -157,38 +152,33 @@ class AttachedAgent(TextNeuron):
             fields |= {"stream": streams_text, VIA: [*(task.caller.via if task.caller else []), task.trace_id]}
             fields |= task.origin.as_envelope_fields() if task.origin else {}
             envelope = _envelope(_prompt_of(input), input.get("attachments"), fields, context)
-            while True:
-                agent, closing = self._agent, AsyncExitStack()
-                if is_new := agent is None or time.monotonic() - self._found_at > REDISCOVER_S:
-                    agent = self._agent = await self.find()
-                    self._found_at = time.monotonic()
-                assert agent
+
+            async def prompt(agent: RemoteAgent) -> Json:
+                closing = AsyncExitStack()
                 stream = await closing.enter_async_context(agent.prompt(envelope))
                 call = _Call(stream, closing, streams_text, task.finalize)
-                try:
-                    return await self._follow(task, call, input if is_chat else None)
-                except NoAgent:  # nothing was started, and it may be back under another name
-                    if is_new:
-                        raise
+                return await self._follow(task, call, input if is_chat else None)
+
+            return await self._finder.call(prompt)
 
     def _answered(self, task: TaskContext, input: Json, is_chat: bool) -> tuple[_Call | None, Envelope | None]:
         """The call whose question `input` answers, and the answer."""
         if isinstance(answer := input.get("clarification"), dict):
-            name = task.trace_id, (task.answers or "") if task.asks else str(answer.get("question"))
-            for call in (call for call, question in self._questions.items() if question.name == name):
+            question_name = task.trace_id, (task.answers or "") if task.asks else str(answer.get("question"))
+            for call in (call for call in self._questions.values() if call.question_name == question_name):
                 said = answer.get("answer")
                 return call, _envelope(said if isinstance(said, str) else json.dumps(said), answer.get("attachments"))
             raise _no_question()
         history = told if isinstance(told := input.get("history"), list) else None
-        for call, question in reversed(self._questions.items()) if is_chat else ():
+        for call in reversed(self._questions.values()) if is_chat else ():
             # A stock Axon does not show the session, and all who name none share one: the history tells them apart.
             is_same = history is None or (history and call.chat[-len(history) :] == history)
-            if question.name == (None, task.context_ref or "") and is_same:
+            if call.question_name == (None, task.context_ref or "") and is_same:
                 return call, _envelope(input["message"], input.get("attachments"))
         return None, None
 
     async def _follow(self, task: TaskContext, call: _Call, chat: Json | None, answer: Envelope | None = None) -> Json:
-        """Reads to the end or to a question."""
+        """Sends `answer`, if there is one, and reads the reply to its end or to its next question."""
         try:
             if answer:
                 await call.stream.reply(answer)
@@ -197,7 +187,7 @@ class AttachedAgent(TextNeuron):
                 return self._output(call, ending, is_chat=chat is not None)
             return self._ask(task, call, ending, chat)
         except BaseException as error:
-            self._agent = None  # it may have changed, or been replaced
+            self._finder.forget()  # the agent may have changed, or been replaced
             if refusal := call.stream.refusal:
                 raise _relayed(refusal) from None
             if not (self._work.draining or isinstance(error, Unreachable | PartLost)):
@@ -224,7 +214,7 @@ class AttachedAgent(TextNeuron):
         reader, meta = call.stream.reader, known if isinstance(known := output.get("meta"), dict) else {}
         listed = some if isinstance(some := meta.get("artifacts"), list) else []
         sent = [write_file(file) for file in reader.files]
-        # The last turn's files are listed, also those too large to send. Earlier turns' came before a question.
+        # `listed` has the last turn's files, even those too large to send. Earlier turns' files are only in `sent`.
         artifacts = [*sent[: len(sent) - sum(isinstance(one, dict) and "content" in one for one in listed)], *listed]
         if is_chat:
             names = [str(one.get("filename")) for one in artifacts if isinstance(one, dict)]
@@ -232,11 +222,11 @@ class AttachedAgent(TextNeuron):
             output = output | {"response": text + files_note(names)}
         return output | {"meta": meta | {"agent": self.address, "artifacts": artifacts}}
 
-    def _ask(self, task: TaskContext, call: _Call, asked: Clarification | Permission, chat: Json | None) -> Json:
+    def _ask(self, task: TaskContext, call: _Call, asked: Asked, chat: Json | None) -> Json:
         query, text = call.stream.query, call.stream.reader.text
         if query is None:
             raise BridgeError("The agent ended its reply with a question that it does not wait for")
-        context = known if isinstance(known := asked.payload.get("context"), dict) else {}
+        context = context_of(asked)
         if chat is not None:  # a ChatReceptor would show a CLARIFICATION as raw JSON
             names = [attachment.filename for attachment in query.attachments or []]
             shown = MESSAGE_SEPARATOR.join(filter(None, [text[call.shown :].strip(), query.prompt])) + files_note(names)
@@ -245,7 +235,7 @@ class AttachedAgent(TextNeuron):
                 {"role": "assistant", "content": shown},
             ]
             call.shown, call.chat = len(text), (told if isinstance(told := chat.get("history"), list) else []) + turn
-            self._remember(call, (None, task.context_ref or ""))
+            self._keep_open(call, (None, task.context_ref or ""))
             meta: Json = {"agent": self.address, "artifacts": context.get("attachments", []), IS_QUESTION: True}
             return {"response": shown, "meta": meta}
         context = {
@@ -254,24 +244,15 @@ class AttachedAgent(TextNeuron):
             "response_schema": {"type": "string", "minLength": 1},
             **({"permission": asked.payload} if isinstance(asked, Permission) else {}),
         }
-        self._remember(call, (task.trace_id, task.asks or query.prompt))
+        self._keep_open(call, (task.trace_id, task.asks or query.prompt))
         return {"__clarification__": True, "question": query.prompt, "context": context}
 
-    def _remember(self, call: _Call, name: tuple[str | None, str]) -> None:
-        expiry = asyncio.get_running_loop().call_later(self._settings.query_timeout_s, self._abandon, call)
-        self._questions[call] = _Question(name, expiry)
-        while len(self._questions) > MAX_OPEN_QUESTIONS or (
-            sum(one.stream.reader.size + len(str(one.chat)) for one in self._questions) > MAX_OPEN_QUESTION_CHARS
-        ):
-            self._abandon(next(iter(self._questions)))
+    def _keep_open(self, call: _Call, question_name: tuple[str | None, str]) -> None:
+        call.question_name = question_name
+        size = call.stream.reader.size + len(str(call.chat))
+        self._questions.add(call, call, size=size, timeout_s=self._settings.query_timeout_s)
 
-    def _forget(self, call: _Call) -> bool:
-        if question := self._questions.pop(call, None):
-            question.expiry.cancel()
-        return question is not None
-
-    def _abandon(self, call: _Call) -> None:
-        self._forget(call)
+    def _hang_up(self, call: _Call) -> None:
         self._tasks.spawn(call.closing.aclose())
 
 
@@ -319,7 +300,7 @@ def _no_question() -> NotFound:
 
 
 def _relayed(error: BridgeError) -> BridgeError:
-    """The agent's own error, under a code that says so."""
+    """The agent's own error, with a SYNADIA_ code that shows where it came from."""
     if error.wire_code.startswith("SYNADIA_"):
         return error
     relayed = relayed_error(status_of(error), error.message)
@@ -345,17 +326,17 @@ def _prompt_of(input: Json) -> JsonValue:
         case [{"content": only}]:
             told = only
         case [*several]:
-            turns = (
+            lines = (
                 f"{one.get('role')}: {one.get('content')}" if isinstance(one, dict) else str(one) for one in several
             )
-            told = MESSAGE_SEPARATOR.join(turns)
+            told = MESSAGE_SEPARATOR.join(lines)
         case _:
             told = ""
     return next((input[name] for name in PROMPT_SPELLINGS if input.get(name)), told)
 
 
 def _repair_input(input: Json, earlier: Json) -> Json:
-    """The protocol has no threads, so the agent is told the request and its answer again, unless it named one."""
+    """The input that asks for a better answer. An agent that named no conversation is told the whole exchange."""
     if "repair" not in input:  # the Axon's own `repairs` hook has made the input
         return input
     rest = {name: value for name, value in input.items() if name not in (*PROMPT_SPELLINGS, "messages", "key")}

@@ -20,9 +20,10 @@ from cosmo_deerflow import errors
 from cosmo_deerflow.errors import BridgeError, TooLarge, one_line
 from cosmo_deerflow.model import events, questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.steering import StopReason, early_note
-from cosmo_deerflow.synapse.outputs import Json, write_file
-from cosmo_deerflow.synapse.signals import Clarification, Permission
+from cosmo_deerflow.synapse.outputs import write_file
+from cosmo_deerflow.synapse.signals import Asked, Clarification, Permission, context_of
 from cosmo_deerflow.usage import Usage
 
 ACK = to_json({"type": "status", "data": "ack"})
@@ -119,14 +120,14 @@ class ChunkWriter:
         self._tool_outputs = tool_outputs
         self._hash = hashlib.sha256()
         self._chars = 0
-        self._turn: list[str] = []  # the last stretch of text, which the output's `response` may repeat
+        self._passage: list[str] = []  # the latest text, which the output's `response` may repeat
         self._separate = False
         self._counts: dict[str, Counter[str]] = {"usage": Counter()}
 
     @property
     def size(self) -> int:
         """The characters that it holds."""
-        return sum(map(len, self._turn))
+        return sum(map(len, self._passage))
 
     def event(self, event: Event) -> Iterator[Frame]:
         match event:
@@ -134,7 +135,7 @@ class ChunkWriter:
                 yield from self._say(delta)
             case events.RunStarted():
                 self.handle, self.conversation = event.handle, event.conversation
-                self._separate, self._turn = self._chars > 0, []
+                self._separate, self._passage = self._chars > 0, []
                 job = {} if event.job_id is None else {"job_id": event.job_id}
                 yield self._status("run", {"handle": event.handle, "conversation": event.conversation} | job)
             case events.Queued():
@@ -188,22 +189,18 @@ class ChunkWriter:
         more = {name: value for name, value in (("meta", meta), ("attached", attached)) if value}
         yield from self._summary(summary | hoisted | more)
 
-    def question(self, asked: Clarification | Permission) -> Iterator[Frame]:
-        """All of a question but its `query`: the files so far, and its structure."""
-        context, attached = asked.payload.get("context"), list[int]()
+    def question(self, asked: Asked) -> Iterator[Frame]:
+        """The chunks that go before a question's `query`: the files so far, and the question's structure."""
+        question, context, attached = question_of(asked), context_of(asked), list[int]()
         if isinstance(asked, Permission):  # its context may hold the very output that a policy holds back
-            shown = {name: value for name, value in asked.payload.items() if name != "context"}
-            question, context = questions.Question(permission_text(asked)), {"permission": shown}
-        else:
-            question = questions.from_payload(asked.payload)
-            context = context if isinstance(context, dict) else {}
+            context = {"permission": {name: value for name, value in asked.payload.items() if name != "context"}}
         yield from self._files(context, attached)
         rest = {name: context[name] for name in COUNTS if name in context} | self._counted(context)
         rest.pop("attachments", None)  # they go with the query
         closing = {"question": question.question, "sha256": self._hash.hexdigest(), "attached": attached}
         yield from self._whole("question", rest | questions.structure(question) | closing)
-        if self.handle:  # a job's next output starts afresh; an attached agent's has all of its text
-            self._turn = []
+        if self.handle:  # a job's next output has only new text, but an attached agent's repeats it all
+            self._passage = []
 
     def query(self, text: str, attachments: JsonValue, reply_subject: str) -> Frame:
         query = {"id": uuid.uuid4().hex, "reply_subject": reply_subject, "prompt": text}
@@ -221,7 +218,7 @@ class ChunkWriter:
         facts = Failure(code=error.wire_code[:100], recoverable=error.recoverable, usage=error.usage or self.usage)
         facts.handle, facts.conversation = error.handle or self.handle, error.conversation or self.conversation
         if len(_json(facts.model_dump())) * 2 > self.room:
-            facts.conversation = None  # the caller chose it, since ours are short
+            facts.conversation = None  # only a name that the caller chose can be this long
         message = _fitted(error.message, facts.handle, self.room - 100)
         body = {"error": error.wire_code[:100].lower(), "message": message, "recoverable": error.recoverable}
         encoded = to_json(body)
@@ -231,7 +228,7 @@ class ChunkWriter:
         return self._status("error", facts.model_dump()), headers, encoded
 
     def _complete(self, response: str, spans: list[Span], lost_signals: bool) -> Iterator[Frame]:
-        sent = "".join(self._turn)
+        sent = "".join(self._passage)
         if response.startswith(sent):
             yield from self._say(response[len(sent) :])
         elif not lost_signals and (found := _spans(sent, response)):
@@ -296,15 +293,15 @@ class ChunkWriter:
         return Frame(chunk if len(chunk) <= self.room else _chunk("status", kind[:40] + ':{"truncated":true}'))
 
     def _withdraw(self, notice: str) -> Iterator[Frame]:
-        if self._turn and not self.knows_retry:
-            self._turn.append(MESSAGE_SEPARATOR + notice)
+        if self._passage and not self.knows_retry:
+            self._passage.append(MESSAGE_SEPARATOR + notice)
             yield from self._own_text(MESSAGE_SEPARATOR + notice)
         yield self._status("retry")
 
     def _note(self, text: str) -> Iterator[Frame]:
         if not self.bare:
             yield from self._own_text((MESSAGE_SEPARATOR if self._chars else "") + text.rstrip())
-            self._separate, self._turn = True, []
+            self._separate, self._passage = True, []
 
     def _own_text(self, text: str) -> Iterator[Frame]:
         """Text of our own, which repeats a status for a caller who shows none."""
@@ -313,7 +310,7 @@ class ChunkWriter:
 
     def _say(self, text: str) -> Iterator[Frame]:
         if text:
-            self._turn.append(text)
+            self._passage.append(text)
             separate, self._separate = self._separate, False
             yield from self._text(MESSAGE_SEPARATOR + text if separate else text)
 
@@ -338,10 +335,14 @@ def relayed_error(status: int, message: str) -> errors.BridgeError:
     return errors.error_for(f"SYNADIA_{status}", message, status in (409, 429))
 
 
-def permission_text(asked: Permission) -> str:
+def question_of(asked: Asked) -> questions.Question:
+    """What a caller is asked. A request for permission becomes a question to answer with yes or no."""
     payload = asked.payload
+    if isinstance(asked, Clarification):
+        return questions.from_payload(payload)
     details = [f"{key.capitalize()}: {payload[key]}" for key in ("reason", "scope") if payload.get(key)]
-    return "\n".join([f"Permission needed: {payload.get('action')}", *details, "Reply yes to allow it."])
+    lines = [f"Permission needed: {payload.get('action')}", *details, "Reply yes to allow it."]
+    return questions.Question("\n".join(lines))
 
 
 def _json_text(value: JsonValue) -> str:
@@ -352,7 +353,7 @@ def _artifacts(meta: Json) -> list[_Artifact]:
     try:
         return _ARTIFACTS.validate_python(meta.get("artifacts") or [])
     except ValidationError:
-        return []  # another Neuron's meaning of the word
+        return []  # another Neuron uses `artifacts` for something else
 
 
 def _fitted(message: str, handle: str | None, limit: int) -> str:

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
@@ -16,60 +15,34 @@ from cosmo_deerflow.concurrency import InFlight, Limiter, Shutdown, Ticket, drai
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, Overloaded, PartLost, ShuttingDown, TimedOut
 from cosmo_deerflow.model import files, questions
 from cosmo_deerflow.model.events import Queued, RunStarted
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.settings.agent import AgentSettings, size_as_text, size_in_bytes
-from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, permission_text
+from cosmo_deerflow.synadia.chunks import ACK, ChunkWriter, Frame, question_of
 from cosmo_deerflow.synadia.commands import INPUT, Translator
 from cosmo_deerflow.synadia.sdk import IncomingPrompt
 from cosmo_deerflow.synadia.stream import CallerGone, ReplyStream, ReplyStreams
 from cosmo_deerflow.synapse.context import CALLER_GONE, CONFIRM_CALLER, VIA, Origin, SynadiaMeta
 from cosmo_deerflow.synapse.driver import NeuronClient, TaskDriver, TraceState
-from cosmo_deerflow.synapse.inputs import Json
-from cosmo_deerflow.synapse.signals import Clarification, Ending, Output, Permission
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
+from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, context_of
 
 log = logging.getLogger(__name__)
 
 MAX_VIA = 16
-MAX_QUESTIONS = 100  # of one prompt
-MAX_TRIES = 3  # to get a usable reply to one question
-MAX_OPEN_QUESTIONS, MAX_OPEN_QUESTION_BYTES = 1024, 64 << 20
+MAX_QUESTIONS = 100  # that one prompt may lead to
+MAX_TRIES = 3  # how often a question is asked until its reply can be used
 MAX_ERRANDS = 256
 # A Neuron in this process has its own limits, which are the ones that callers should meet. Ours lie beyond
 # them, to leave room for those who only follow a job, and so that the side that cancels a run reports it.
 SPARE_PROMPTS, SPARE_S, SPARE_DRAIN_S = 4096, 300, 0.2
 
 
-class OpenQuestions:
-    """The queries that wait for a reply. Past the bounds, the caller with the most loses its oldest."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, dict[ReplyStream, int]] = {}
-
-    @contextmanager
-    def hold(self, owner: str, stream: ReplyStream, size: int) -> Iterator[None]:
-        self._waiting.setdefault(owner, {})[stream] = size
-        while sum(map(len, self._waiting.values())) > MAX_OPEN_QUESTIONS:
-            self._evict(len)
-        while sum(sum(sizes.values()) for sizes in self._waiting.values()) > MAX_OPEN_QUESTION_BYTES:
-            self._evict(lambda sizes: sum(sizes.values()))
-        try:
-            yield
-        finally:
-            self._drop(owner, stream)
-
-    def _evict(self, load: Callable[[dict[ReplyStream, int]], int]) -> None:
-        owner = max(self._waiting, key=lambda name: load(self._waiting[name]))
-        stream = next(iter(self._waiting[owner]))
-        self._drop(owner, stream)
-        stream.interrupt(TimedOut("The question timed out early: too many others wait for a reply"))
-
-    def _drop(self, owner: str, stream: ReplyStream) -> None:
-        self._waiting.get(owner, {}).pop(stream, None)
-        if not self._waiting.get(owner):
-            self._waiting.pop(owner, None)
+def _time_out_early(stream: ReplyStream) -> None:
+    stream.interrupt(TimedOut("The question timed out early: too many others wait for a reply"))
 
 
 class PromptHandler:
-    """What the prompts of one adapter share. `on_failure` gets the caller's label and the error's code."""
+    """Serves an adapter's prompts within its limits. `on_failure` gets the caller's label and the error's code."""
 
     def __init__(self, nc: Client, neuron: NeuronClient, settings: AgentSettings, translator: Translator) -> None:
         self.nc = nc
@@ -78,11 +51,11 @@ class PromptHandler:
         self.translator = translator
         self.on_failure: list[Callable[[str, str], None]] = []
         self.names = {caller.key: name for name, caller in settings.callers.items()}
-        self.listed = {*self.names, *(settings.allowed_senders or ())}
+        self.listed = settings.listed_senders
         runs, queue = settings.max_runs, settings.max_queue
         self.slots = Limiter(runs + queue + SPARE_PROMPTS, 1024, "prompts") if neuron.is_local else Limiter(runs, queue)
         self.errands = Limiter(MAX_ERRANDS, SPARE_PROMPTS, "requests")
-        self.questions = OpenQuestions()
+        self.questions = OpenQuestions[ReplyStream, ReplyStream](_time_out_early)
         self.work = InFlight()
         self._streams = ReplyStreams(nc, settings.caller_grace_s)
 
@@ -107,12 +80,12 @@ class PromptHandler:
     async def serve(self, request: IncomingPrompt) -> None:
         with self._streams.open(request.reply_subject) as stream, self.neuron.open() as task:
             try:
-                await Prompt(self, stream, task).serve(request)
+                await PromptExecution(self, stream, task).serve(request)
             finally:
                 await stream.end()
 
 
-class Stage(Enum):
+class PromptState(Enum):
     """How far a prompt has come."""
 
     RECEIVED = auto()
@@ -120,8 +93,8 @@ class Stage(Enum):
     STARTED = auto()
 
 
-class Prompt:
-    """One prompt, from its request to its last chunk."""
+class PromptExecution:
+    """Takes one prompt from its request to its last chunk."""
 
     def __init__(self, handler: PromptHandler, stream: ReplyStream, task: TaskDriver) -> None:
         self._handler = handler
@@ -133,14 +106,14 @@ class Prompt:
         self._writer = ChunkWriter(
             handler.nc.max_payload, translator.how_to_fetch, tool_outputs=handler.settings.tool_outputs
         )
-        self._stage = Stage.RECEIVED
+        self._state = PromptState.RECEIVED
         self._sender: str | None = None
-        self._input: Json = {}  # of the next TASK; once that is sent, nothing here holds it
+        self._input: Json = {}  # the next TASK's input, which is dropped here once it is sent
         self._meta: Json = {}
         self._takes_queries = True
 
     async def serve(self, request: IncomingPrompt) -> None:
-        """Never raises but to be cancelled, and never returns without having sent a summary or an error."""
+        """Sends the whole reply, which always ends in a summary or an error. Raises only CancelledError."""
         try:
             await self._stream.send([Frame(ACK)])
             async with self._handler.work.limited(None) as ticket, self._stream.interruptible():
@@ -189,7 +162,9 @@ class Prompt:
             sender=sender,
             private=not (settings.session or settings.shared_memory),
             stream=fields.get("stream") is not False,
-            max_file_bytes=max((self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1),  # less its name
+            max_file_bytes=max(
+                (self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1
+            ),  # room for its name
             via=self._via(fields.get(VIA)),
         ).model_dump()
         self._meta |= origin.as_meta() if (origin := Origin.in_envelope(fields)) else {}
@@ -208,7 +183,7 @@ class Prompt:
         slots = handler.errands if self._translator.is_errand(self._input) else handler.slots
         for _ in range(MAX_QUESTIONS + 1):
             async with slots.hold(self._wait_for_slot, owner=self._sender or "", size=size):
-                if self._stage is Stage.QUEUED:
+                if self._state is PromptState.QUEUED:
                     await self._confirm_caller()
                 # At a shutdown a Neuron in this process knows best what became of the prompt, so it speaks first.
                 ticket.lasts_until(Shutdown.FAREWELL_OVER if self._is_local else Shutdown.GRACE_OVER)
@@ -222,11 +197,16 @@ class Prompt:
                 return
             ticket.lasts_until(Shutdown.GRACE_OVER)
             ending = _without_files(ending)
-            size = await self._ask(ending)
+            held = len(str(ending.payload)) + self._writer.size
+            handler.questions.add(self._stream, self._stream, owner=self._sender or "", size=held)
+            try:
+                size = await self._ask(ending)
+            finally:
+                handler.questions.remove(self._stream)
         raise BridgeError(f"The agent asked more than {MAX_QUESTIONS} questions")
 
     async def _wait_for_slot(self, granted: asyncio.Future[bool] | None) -> None:
-        self._stage = Stage.QUEUED
+        self._state = PromptState.QUEUED
         await self._stream.send(self._writer.event(Queued()))
         while granted and not (await asyncio.wait([granted], timeout=self._stream.tick_s))[0]:
             await self._keep_alive()
@@ -234,7 +214,7 @@ class Prompt:
     async def _run_task(self) -> Ending:
         stream, task, timeout_s = self._stream, self._task, self._settings.run_timeout_s
         CONFIRM_CALLER.set(self._confirm_caller)
-        self._stage = Stage.STARTED
+        self._state = PromptState.STARTED
         await task.send(self._input, self._meta)
         self._input = {}
         until = time.monotonic() + timeout_s + (SPARE_S if self._is_local else 0)
@@ -245,56 +225,51 @@ class Prompt:
             if item:
                 if isinstance(item, Queued | RunStarted):
                     is_waiting = isinstance(item, Queued) and self._writer.handle is None
-                    self._stage = Stage.QUEUED if is_waiting else Stage.STARTED
+                    self._state = PromptState.QUEUED if is_waiting else PromptState.STARTED
                 await stream.send(self._writer.event(item))
             await self._keep_alive()
         raise timed_out(timeout_s)
 
     async def _keep_alive(self) -> None:
-        if self._stage is Stage.QUEUED and not self._stream.intact:
+        if self._state is PromptState.QUEUED and not self._stream.intact:
             await self._confirm_caller()
         await self._stream.keep_alive()
 
     async def _confirm_caller(self) -> None:
-        """A prompt that waits has no grace: its caller has no handle, so nobody could get the answer."""
+        """Raises if the caller is away. A waiting prompt gets no grace: without a handle, nobody could collect it."""
         if not await self._stream.is_heard():
             raise Overloaded("The caller was away while the prompt waited, so nothing was started: send it again")
 
-    async def _ask(self, asked: Clarification | Permission) -> int:
+    async def _ask(self, asked: Asked) -> int:
         """Makes the follow-up TASK's input, and returns its size. Asks again after a reply that cannot be used."""
-        payload = asked.payload
-        context = known if isinstance(known := payload.get("context"), dict) else {}
-        question = questions.from_payload(payload)
-        text = permission_text(asked) if isinstance(asked, Permission) else questions.render(question)
+        payload, context, question = asked.payload, context_of(asked), question_of(asked)
+        text = questions.render(question)
         problem, attachments = "", Json()
-        with self._handler.questions.hold(self._sender or "", self._stream, len(str(payload)) + self._writer.size):
-            for _ in range(MAX_TRIES):
-                query = partial(self._writer.query, problem + text, context.get("attachments"))
-                data = await self._stream.ask(query, self._settings.query_timeout_s)
-                try:
-                    envelope = _as_envelope(data)
-                    attachments = _checked_files(envelope) or attachments
-                    said = (
-                        "(see the attached files)" if attachments and not envelope.prompt.strip() else envelope.prompt
-                    )
-                    if isinstance(asked, Permission):
-                        granted = said.strip().rstrip(".!").casefold() in questions.YES
-                        self._input = {"permission": {"action": payload.get("action"), "granted": granted}}
-                    else:
-                        answer = {"answer": questions.read_answer(question, said, numbered=True)} | attachments
-                        ids = {name: context[name] for name in ("handle", "run_id") if name in context}
-                        self._input = {"clarification": {"question": payload.get("question")} | answer | ids}
-                    return len(data)
-                except BadInput as error:
-                    problem = f"{error}.\n\n"
+        for _ in range(MAX_TRIES):
+            query = partial(self._writer.query, problem + text, context.get("attachments"))
+            data = await self._stream.ask(query, self._settings.query_timeout_s)
+            try:
+                envelope = _as_envelope(data)
+                attachments = _checked_files(envelope) or attachments
+                said = "(see the attached files)" if attachments and not envelope.prompt.strip() else envelope.prompt
+                if isinstance(asked, Permission):
+                    granted = said.strip().rstrip(".!").casefold() in questions.YES
+                    self._input = {"permission": {"action": payload.get("action"), "granted": granted}}
+                else:
+                    answer = {"answer": questions.read_answer(question, said, numbered=True)} | attachments
+                    ids = {name: context[name] for name in ("handle", "run_id") if name in context}
+                    self._input = {"clarification": {"question": payload.get("question")} | answer | ids}
+                return len(data)
+            except BadInput as error:
+                problem = f"{error}.\n\n"
         raise BadInput(f"No usable reply in {MAX_TRIES} tries. {problem}")
 
     async def _give_up(self, error: BridgeError) -> None:
         """Stops what the Neuron may still be doing, unless the caller can come back for it."""
         handle, state, self._input = self._writer.handle, self._task.state, {}
-        if isinstance(error, ShuttingDown) and self._stage is not Stage.STARTED and not handle:
+        if isinstance(error, ShuttingDown) and self._state is not PromptState.STARTED and not handle:
             error = draining()
-        if not (self._is_local and state is TraceState.FAILED):  # that Neuron has told of it
+        if not (self._is_local and state is TraceState.FAILED):  # a Neuron in this process reports its own failures
             self._report(error)
         cut_off = isinstance(error, PartLost | ShuttingDown)
         if (
@@ -327,15 +302,15 @@ def _checked_files(envelope: Envelope) -> Json:
     return {"attachments": [one.model_dump() for one in envelope.attachments]} if envelope.attachments else {}
 
 
-def _without_files(asked: Clarification | Permission) -> Clarification | Permission:
+def _without_files(asked: Asked) -> Asked:
     """The question without the job's files, which have been sent and need not be held while it waits."""
-    if isinstance(context := asked.payload.get("context"), dict) and "artifacts" in context:
+    if "artifacts" in (context := context_of(asked)):
         return type(asked)(asked.payload | {"context": context | {"artifacts": []}})
     return asked
 
 
 def _as_envelope(data: bytes) -> Envelope:
-    """A form's JSON object, sent bare, looks like an envelope without a prompt: it is the reply's text."""
+    """A reply as an envelope. A form's bare JSON object is no envelope, so it becomes the reply's text."""
     try:
         return decode(data)
     except ProtocolError:

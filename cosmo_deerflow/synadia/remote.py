@@ -8,7 +8,7 @@ import asyncio
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from nats import errors as nats_errors
@@ -22,20 +22,21 @@ from synadia_ai.agents import AgentId, AgentInfo, Envelope, QueryChunk, SenderSi
 from synadia_ai.agents.messages import decode_chunk
 
 from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError, Forbidden, PartLost, Unreachable, quoted
+from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import Emit, Event, ignore
-from cosmo_deerflow.settings.agent import size_as_text
+from cosmo_deerflow.settings.agent import is_address, size_as_text
 from cosmo_deerflow.synadia.commands import INPUT
 from cosmo_deerflow.synadia.reader import ChunkReader
 from cosmo_deerflow.synadia.stream import WITHDRAW, is_bounce, new_inbox
-from cosmo_deerflow.synapse.signals import Ending
+from cosmo_deerflow.synapse.signals import Asked, Ending, asked_in
 
 ADAPTER = {"adapter": "cosmo-deerflow"}
 """The discovery metadata of an agent that our ChunkWriter speaks for."""
 HEADER_BYTES = 1024  # a signature counts toward max_payload
-DISCOVERY_S = 2.0  # for the first agent to answer
-STALL_S = 0.3  # for any other
+DISCOVERY_S = 2.0  # how long a search waits for the first matching agent
+STALL_S = 0.3  # how long it then waits for others
 TICK_S = 0.5
-QUIET_S = 7.0  # of silence, before we ask whether the agent is still there; our hosts speak every 5 s
+QUIET_S = 7.0  # after this much silence we ask whether the agent is still there; our hosts speak every 5 s
 HOST_SILENCE_S = 20.0
 SILENCE_S = 90.0  # three of an SDK host's keepalives
 
@@ -49,7 +50,7 @@ class CutOff(Unreachable):
 
 
 class _User(BaseModel):
-    """Who a connection is."""
+    """The user and account of a connection."""
 
     user: str
     account: str
@@ -66,8 +67,8 @@ def address_of(info: AgentInfo) -> str:
 
 
 def full_address(address: str) -> str:
-    """`AGENT.OWNER.NAME`. Later parts may be left out, and any may be `*`."""
-    if not re.fullmatch(r"(\*|[\w-]+)(\.(\*|[\w-]+)){0,2}", address, re.ASCII):
+    """`address` with a `*` for each part that it leaves out. Raises BadSetting if it is no address."""
+    if not is_address(address):
         raise BadSetting(f"{quoted(address)} is not an agent's address: write AGENT.OWNER.NAME")
     return address + ".*" * (2 - address.count("."))
 
@@ -129,7 +130,10 @@ def _is_at(info: AgentInfo, address: str) -> bool:
 
 
 async def _sender(nc: Client, signer: SenderSigner | None, info: AgentInfo) -> AgentId | None:
-    """Whom we sign as, if we do. Only the user is proven: the account is a claim, which the server may know."""
+    """The identity that we sign as, or None if we do not sign.
+
+    Only the user is proven. The account is a claim, which we take from the server if it can tell us.
+    """
     must_sign = info.prompt_endpoint.min_sender_trust == "signed"
     if signer is None:
         if must_sign:
@@ -137,7 +141,7 @@ async def _sender(nc: Client, signer: SenderSigner | None, info: AgentInfo) -> A
                 "Set --nats-creds, or a --nats-context that has creds or an nkey"
             )
         return None
-    # A slow answer must not make us unsigned for once: our keys would then name other jobs.
+    # We sign even if the server answers too slowly, since unsigned our keys would name other jobs.
     with suppress(TimeoutError, ValidationError, sdk.NatsAgentError):
         if reply := await request(nc, sdk.USER_INFO_SUBJECT):
             return AgentId.new(_UserInfo.model_validate_json(reply.data).data.account, signer.public_key)
@@ -167,7 +171,7 @@ class RemoteAgent:
 
     @classmethod
     async def find(cls, nc: Client, address: str, grace_s: float, signer: SenderSigner | None = None) -> "RemoteAgent":
-        """`grace_s` is how long a prompt waits for our own connection to come back."""
+        """Searches for the one agent at `address`. `grace_s` is how long a prompt waits for NATS to come back."""
         address = full_address(address)
         instances = await _discover(nc, address)
         return cls(nc, instances, signer, await _sender(nc, signer, instances[0]), grace_s)
@@ -218,7 +222,7 @@ class RemoteAgent:
             yield ChunkStream(self, messages)
 
     async def until_connected(self) -> None:
-        """Returns once others who were cut off with us are back too."""
+        """Waits for our own connection to NATS. Raises CutOff after `grace_s`."""
         until = time.monotonic() + self.grace_s
         while not self.nc.is_connected:
             if self.nc.is_closed or time.monotonic() > until:
@@ -230,7 +234,7 @@ class RemoteAgent:
             return True
         pings = (request(self.nc, f"$SRV.PING.{sdk.SERVICE_NAME}.{one.instance_id}") for one in self._instances)
         replies = await asyncio.gather(*pings, return_exceptions=True)
-        # With one replica of several gone, or one that is blocked, only a long silence shows that it was ours.
+        # If only some replicas are gone or blocked, just a long silence shows that one of those had our prompt.
         return not any(replies) or (silent_s > SILENCE_S and not all(isinstance(reply, Msg) for reply in replies))
 
 
@@ -249,13 +253,22 @@ class ChunkStream:
         self._host_inbox = ""
         self._reconnects = agent.nc.stats["reconnects"]
 
+    async def converse(self, ask: Callable[[Asked], Awaitable[str | None]], emit: Emit = ignore) -> Ending:
+        """Follows the reply to its output, or to a question for which `ask` has no answer."""
+
+        async def send(_: Asked, answer: str) -> Ending:
+            await self.reply(Envelope(prompt=answer))
+            return await self.follow(emit)
+
+        return await questions.converse(await self.follow(emit), question_in=asked_in, ask=ask, send=send)
+
     async def follow(self, emit: Emit = ignore) -> Ending:
         while not isinstance(item := await self.next(), Ending):
             await emit([item])
         return item
 
     async def next(self) -> Event | Ending:
-        """An Output comes only with the agent's own clean end. Raises the agent's error, or that it is gone."""
+        """The next event or ending. Only a clean end gives an Output. Raises if the agent fails or is gone."""
         while not self._events:
             if ending := self._read(await self._message()):
                 return ending

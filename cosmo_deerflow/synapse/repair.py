@@ -5,16 +5,16 @@ from dataclasses import replace
 from uuid import UUID
 
 from cosmo_deerflow.model import ids
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import RunRequest
 from cosmo_deerflow.model.results import Answer
-from cosmo_deerflow.synapse.outputs import Json
 
 IS_QUESTION = "is_question"
 """The field of `meta` that marks a question which a chat is shown as text."""
 
 
 def is_repairable(input: Mapping[str, object], reply: Json) -> bool:
-    """Only an answer can be put right. A question, an error or an action would just be done twice."""
+    """Whether `reply` is an answer, which can be put right. A question, error or action would only be repeated."""
     meta = known if isinstance(known := reply.get("meta"), dict) else {}
     is_answer = "response" in reply and not meta.get(IS_QUESTION) and reply["response"] != meta.get("handle")
     return is_answer and input.get("action") in (None, "run")
@@ -43,7 +43,7 @@ def repair_request(request: RunRequest, before: Answer, reason: object, budget: 
 
 
 def repaired(answer: Answer, before: Answer) -> Answer:
-    """The caller saw nothing of the answer before, so its cost and its files belong to this one."""
+    """`answer` with the cost and files of the answer `before` it, which the caller never saw."""
     names = {file.filename for file in answer.files}
     files = (*(file for file in before.files if file.filename not in names and file.data is not None), *answer.files)
     usage, total_usage = before.usage + answer.usage, before.total_usage + answer.total_usage

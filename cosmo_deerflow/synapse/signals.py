@@ -18,8 +18,9 @@ from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.details import brief, clipped
 from cosmo_deerflow.model.events import Event, FileSoFar, Plan, ToolCall, ToolResult, UsageUpdate
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.synapse import liveness
-from cosmo_deerflow.synapse.outputs import Json, read_file, write_file
+from cosmo_deerflow.synapse.outputs import read_file, write_file
 from cosmo_deerflow.synapse.sizes import SizeLimit
 from cosmo_deerflow.usage import Usage
 
@@ -62,7 +63,17 @@ class Permission:
     payload: Json
 
 
-Ending = Output | Clarification | Permission
+Asked = Clarification | Permission
+Ending = Output | Asked
+
+
+def asked_in(ending: Ending) -> Asked | None:
+    return None if isinstance(ending, Output) else ending
+
+
+def context_of(asked: Asked) -> Json:
+    """The payload's `context`, or nothing if a Neuron has put something other than an object there."""
+    return context if isinstance(context := asked.payload.get("context"), dict) else {}
 
 
 def to_payload(event: Event) -> tuple[SignalType, Json]:

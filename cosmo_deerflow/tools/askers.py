@@ -31,13 +31,16 @@ class Asker:
     job: Job | None = None
 
     async def lost_result(self, tool: str, arguments: JsonValue) -> str | None:
-        """What this very call gave before, if DeerFlow lost that in a crash or an interruption."""
+        """The earlier result of this same call, if DeerFlow lost it in a crash or an interruption."""
         if not (self.store and self.job and self.job.run.number > 1):
             return None
         return await ResultStore(self.store.database).take_lost(self.job, BUS_PREFIX + tool, _as_text(arguments))
 
     async def record(self, tool: str, arguments: JsonValue, source: str, result: str | None) -> None:
-        """`source` is the tool whose result it is, which differs for the answer to a question. None is a failure."""
+        """Keeps a call in its job's record. `result` is None for a failure.
+
+        `source` is the tool that gave the result. It differs from `tool` when the call answers a question.
+        """
         if self.store and self.job:
             call = Returned(
                 "result", result or "", BUS_PREFIX + tool, _as_text(arguments), names=(BUS_PREFIX + source,)
@@ -46,7 +49,7 @@ class Asker:
                 await ResultStore(self.store.database).add_call(self.job, call, "failed" if result is None else "done")
 
     async def fail_job(self, tool: str, error: BridgeError) -> bool:
-        """Whether the job is now ending."""
+        """Has the job fail because `tool` cannot be reached. Gives whether the job is now ending."""
         if self.store and self.job:
             with suppress(Refused, StoreFailed):
                 await self.store.update(self.job, Stop(Failure.of_tool(tool, error.cause), only="running"))
@@ -56,23 +59,27 @@ class Asker:
 
 @dataclass(frozen=True, slots=True)
 class Askers:
-    """Without a `database`, all tools are open."""
+    """Finds the job behind each call, and admits or refuses it. Without a `database`, all tools are open."""
 
     settings: Settings
     database: Database | None
 
-    async def admit(self, tool: ToolSettings, thread_id: str | None) -> Asker:
-        """Raises Forbidden."""
+    async def admit(self, tool: ToolSettings | None, thread_id: str | None) -> Asker:
+        """Who makes a call of `tool`. Raises Forbidden if they may not.
+
+        An answer to no open question has no `tool`. It reaches no target, so anyone may send it.
+        """
+        is_open = tool is None or tool.open
         try:
             found = await running_on(self.database, thread_id) if self.database and thread_id else None
         except StoreFailed as error:
             log.warning("%s", error.cause)
-            if not tool.open:  # the cause names the store, which is not for a model's user to read
+            if not is_open:  # the cause names the store, which is not for a model's user to read
                 raise StoreFailed("The job store cannot be used, so the caller is not known") from None
             found = None
         if found and not found[1].stop:
-            return self._of_a_job(tool, *found)
-        if tool.open:
+            return self._of_a_job(tool.callers if tool else None, *found)
+        if is_open:
             return Asker(Origin())
         if thread_id is None:
             causes = "DeerFlow lacks the interceptor, cannot import it or, on 2.0, dropped it when a skill was toggled"
@@ -82,10 +89,10 @@ class Askers:
             "If it is, the tools server has another job_store than its host"
         )
 
-    def _of_a_job(self, tool: ToolSettings, store: JobStore, job: Job) -> Asker:
-        label, allowed = job.caller.label, (self.settings.caller_named(name) for name in tool.callers or ())
+    def _of_a_job(self, callers: tuple[str, ...] | None, store: JobStore, job: Job) -> Asker:
+        label, allowed = job.caller.label, (self.settings.caller_named(name) for name in callers or ())
         name = next((name for name, caller in self.settings.callers.items() if caller.key == label), label)
-        if tool.callers is not None and not any(caller and caller.label == label for caller in allowed):
+        if callers is not None and not any(caller and caller.label == label for caller in allowed):
             raise Forbidden(f"The caller {name} may not use this tool (job {job.id})")
         chain = job.run.chain
         return Asker(Origin(caller=name, job_id=job.id, trace_id=chain.trace_id, root_id=chain.root_id), store, job)

@@ -5,40 +5,38 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from cosmonapse import Dendrite, Directed, Signal, SignalType, Synapse, new_event_id, new_trace_id
 from cosmonapse.envelope import recall_signal, tool_call_signal
-from cosmonapse.synapse.base import Subscription
-from nats import errors as nats_errors
 from pydantic import JsonValue
 from pydantic_core import from_json
 from synadia_ai.agents import Envelope
 
 from cosmo_deerflow.bus.connection import NatsConnection
-from cosmo_deerflow.concurrency import SharedCall
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
 from cosmo_deerflow.model import questions
-from cosmo_deerflow.model.events import ignore
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.tool_calls import marked
 from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.settings.tools import ToolSettings
-from cosmo_deerflow.synadia.remote import NoAgent, RemoteAgent
+from cosmo_deerflow.synadia.finder import AgentFinder
+from cosmo_deerflow.synadia.remote import RemoteAgent
 from cosmo_deerflow.synapse.context import VIA, Origin
-from cosmo_deerflow.synapse.driver import NeuronClient, TraceState
+from cosmo_deerflow.synapse.driver import NeuronClient, TraceState, unsubscribe
 from cosmo_deerflow.synapse.registry import subject
-from cosmo_deerflow.synapse.signals import Clarification, Output, Permission
+from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, asked_in, context_of
 from cosmo_deerflow.synapse.sizes import limit_of
 
-Json = dict[str, JsonValue]
 Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
 """Puts a CLARIFICATION's payload to the model, and gives its answer."""
 STOP_REASON = "DeerFlow no longer waits for this tool call"
 STOP_S = 2
 RECONNECT_S = 30
-AWAY_S = 60  # that a call waits for a target which is not there
-LOOK_AGAIN_S = 0.5
-PROBE_EVERY_S = 0.25  # so that a Neuron which is restarted at once is known to have lost its call
+AWAY_S = 60  # how long a call waits for a target that is not there
+PROBE_EVERY_S = 0.25  # often enough to notice that a Neuron which restarted at once has lost its call
 
 
 class Connections(Protocol):
@@ -57,11 +55,11 @@ class Target(Protocol):
     """Something on the bus that answers calls."""
 
     async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
-        """Its output, however long that takes. Raises a BridgeError. Sends STOP if it is left early."""
+        """Gives the target's output, however long that takes. Raises a BridgeError. Sends STOP if it is left early."""
 
 
 async def open_targets(process: Connections) -> dict[str, Target]:
-    """Connects only to what the tools need."""
+    """A Target for each tool. It connects only to what those tools need."""
     tools, stack = process.settings.tools, process.stack
     targets: dict[str, Target] = {}
     for name, tool in tools.items():
@@ -84,38 +82,41 @@ async def open_targets(process: Connections) -> dict[str, Target]:
 
 
 def _patience_s(tool: ToolSettings) -> float:
-    """It ends a little before the call's limit, so that the error can say that the target is away."""
+    """How long to wait for an absent target. It is less than the call's limit, so that the error can say why."""
     return min(AWAY_S, max(tool.limit_s - 2, tool.limit_s / 2))
 
 
 def _with_origin(tool: ToolSettings, arguments: Json, origin: Origin) -> Json:
-    """A stock Axon or Effector shows its function no `meta`."""
+    """`arguments` with the origin, if the tool wants it there: a stock Axon or Effector hides `meta`."""
     return arguments | {tool.origin_as: origin.as_json()} if tool.origin_as else arguments
 
 
 def _refuse_forged_answer(input: object) -> None:
-    """Under these keys a Neuron takes the answer to its question, or the grant of a permission."""
+    """Refuses the keys under which a Neuron takes the answer to its question, or the grant of a permission."""
     for key in ("permission", "clarification"):
         if isinstance(input, dict) and key in input:
             raise BadInput(f"The arguments may not hold {quoted(key)}")
 
 
-async def _answer(ending: Clarification | Permission, ask: Ask) -> JsonValue:
-    context = ending.payload.get("context")
-    details = context if isinstance(context, dict) else {}
+async def _answer(ask: Ask, asked: Asked) -> JsonValue:
+    """The model's answer. Raises Forbidden for a permission, also one that a bridge has relayed as a question."""
+    context = context_of(asked)
     if (
-        isinstance(ending, Permission)
-        or "permission" in details
-        or details.get("clarification_type") == "risk_confirmation"
+        isinstance(asked, Permission)
+        or "permission" in context
+        or context.get("clarification_type") == "risk_confirmation"
     ):
-        relayed = details.get("permission")
-        wanted = (relayed if isinstance(relayed, dict) else ending.payload).get("action") or ending.payload.get(
-            "question"
-        )
+        permission = relayed if isinstance(relayed := context.get("permission"), dict) else asked.payload
+        wanted = permission.get("action") or asked.payload.get("question")
         raise Forbidden(f"It needs a permission, which a model may not grant: {wanted}").then(
             "The call was stopped. Tell the user, who can ask it directly"
         )
-    return await ask(ending.payload)
+    return await ask(asked.payload)
+
+
+def _output(ending: Ending) -> JsonValue:
+    assert isinstance(ending, Output), "a model leaves no question open"
+    return ending.value
 
 
 class NeuronTarget:
@@ -130,12 +131,19 @@ class NeuronTarget:
         if self._client.probe:
             await self._client.probe.until_present(_patience_s(self._tool))
         with self._client.open(marked(new_trace_id())) as task:
+
+            async def run_task(input: Json) -> Ending:
+                await task.send(_with_origin(self._tool, input, origin), origin.as_meta())
+                return await task.follow()
+
+            async def send(asked: Asked, answer: JsonValue) -> Ending:
+                return await run_task({"clarification": {"question": asked.payload.get("question"), "answer": answer}})
+
             try:
-                await task.send(_with_origin(self._tool, arguments, origin), origin.as_meta())
-                while not isinstance(ending := await task.follow(ignore), Output):
-                    reply: Json = {"question": ending.payload.get("question"), "answer": await _answer(ending, ask)}
-                    await task.send(_with_origin(self._tool, {"clarification": reply}, origin), origin.as_meta())
-                return ending.value
+                first = await run_task(arguments)
+                return _output(
+                    await questions.converse(first, question_in=asked_in, ask=partial(_answer, ask), send=send)
+                )
             finally:
                 if task.state in (TraceState.WORKING, TraceState.ASKING):
                     await task.stop(STOP_REASON)
@@ -145,17 +153,9 @@ class AgentTarget:
     """A Synadia agent. It is sent a lone `prompt` as it is, and any other arguments as JSON."""
 
     def __init__(self, link: NatsConnection, tool: ToolSettings) -> None:
-        self._link = link
         self._tool = tool
-        self._search = SharedCall(self._find)
-
-    async def find(self) -> RemoteAgent:
-        """Calls at once share one search: every agent answers each, and a burst of them outlasts the wait."""
-        return await self._search()
-
-    async def _find(self) -> RemoteAgent:
-        """Unsigned: a signature would lend the host's identity to every user of DeerFlow."""
-        return await RemoteAgent.find(await self._link.connect(), self._tool.target, RECONNECT_S)
+        # It has no signer, since a signature would lend the host's identity to every user of DeerFlow.
+        self.finder = AgentFinder(link.connect, tool.target, grace_s=RECONNECT_S, keep_s=0)
 
     async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         lone = arguments.get("prompt") if len(arguments) == 1 else None
@@ -165,29 +165,27 @@ class AgentTarget:
         envelope = Envelope.model_validate(
             {"prompt": prompt, VIA: [marked(new_trace_id())], **origin.as_envelope_fields()}
         )
-        until = time.monotonic() + _patience_s(self._tool)
-        while True:
-            try:
-                return await self._prompt(envelope, ask)
-            except NoAgent:
-                if time.monotonic() > until:
-                    raise
-            await asyncio.sleep(LOOK_AGAIN_S)
+        return await self.finder.call(partial(self._prompt, envelope, ask), patience_s=_patience_s(self._tool))
 
-    async def _prompt(self, envelope: Envelope, ask: Ask) -> JsonValue:
-        async with (await self.find()).prompt(envelope) as stream:
+    async def _prompt(self, envelope: Envelope, ask: Ask, agent: RemoteAgent) -> JsonValue:
+        async def answer(asked: Asked) -> str:
+            return questions.as_text(await _answer(ask, asked))
+
+        async with agent.prompt(envelope) as stream:
             try:
-                while not isinstance(ending := await stream.follow(ignore), Output):
-                    await stream.reply(Envelope(prompt=questions.as_text(await _answer(ending, ask))))
+                return _output(await stream.converse(answer))
             except BaseException:
                 await stream.withdraw()
                 raise
-            return ending.value
 
 
-async def _unsubscribe(subscription: Subscription) -> None:
-    with suppress(RuntimeError, OSError, nats_errors.Error):  # the Synapse is closed already
-        await subscription.unsubscribe()
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """A request that has no reply yet."""
+
+    request: Signal
+    reply: asyncio.Future[Signal]
+    repeats_until: float
 
 
 class Requests:
@@ -201,8 +199,7 @@ class Requests:
         self._dendrite = dendrite
         self._synapse = dendrite.synapse
         self._namespace = dendrite.namespace
-        self._waiting: dict[str | None, asyncio.Future[Signal]] = {}
-        self._recent: dict[str, tuple[Signal, float]] = {}  # each request, and until when it may be sent again
+        self._pending: dict[str | None, _Pending] = {}
 
     async def start(self, stack: AsyncExitStack) -> None:
         takers = {
@@ -212,25 +209,26 @@ class Requests:
         }
         for kind, take in takers.items():
             taking = await self._synapse.subscribe(subject(self._namespace, kind), take)
-            stack.push_async_callback(_unsubscribe, taking)
+            stack.push_async_callback(unsubscribe, taking)
 
     async def _repeat(self, register: Signal) -> None:
         if register.directed and register.payload.get("role", "neuron") != "neuron":
-            for request, until in list(self._recent.values()):
+            for pending in list(self._pending.values()):
+                request = pending.request
                 is_for_it = request.directed and request.directed.id == register.directed.id
-                if is_for_it and request.ts < register.ts and time.monotonic() < until:
+                if is_for_it and request.ts < register.ts and time.monotonic() < pending.repeats_until:
                     await self._synapse.publish(subject(self._namespace, request.type), request)
 
     async def _take(self, signal: Signal) -> None:
-        if (reply := self._waiting.get(signal.parent_id)) and not reply.done():
-            reply.set_result(signal)
+        if (pending := self._pending.get(signal.parent_id)) and not pending.reply.done():
+            pending.reply.set_result(signal)
 
     async def send(self, request: Signal) -> Json:
         size = limit_of(self._synapse)
         if size.room(request.payload) < 0:
             raise BadInput(f"The arguments are larger than the Synapse carries ({size.limit} bytes)")
-        reply = self._waiting[request.id] = asyncio.get_running_loop().create_future()
-        self._recent[request.id] = request, time.monotonic() + AWAY_S
+        reply = asyncio.get_running_loop().create_future()
+        self._pending[request.id] = _Pending(request, reply, time.monotonic() + AWAY_S)
         try:
             await self._synapse.publish(subject(self._namespace, request.type), request)
             payload: Json = (await reply).payload
@@ -239,7 +237,7 @@ class Requests:
                 await asyncio.wait_for(self._dendrite.stop_trace(request.trace_id, reason=STOP_REASON), STOP_S)
             raise
         finally:
-            del self._waiting[request.id], self._recent[request.id]
+            del self._pending[request.id]
         if payload.get("error"):
             raise BridgeError(str(payload["error"]))
         return payload

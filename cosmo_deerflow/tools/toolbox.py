@@ -12,25 +12,25 @@ from pydantic import JsonValue
 from cosmo_deerflow.concurrency import BackgroundTasks, InFlight
 from cosmo_deerflow.errors import BadInput, BridgeError, NotFound, Overloaded, TimedOut, nearest, quoted
 from cosmo_deerflow.model import questions
+from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import Schema
 from cosmo_deerflow.model.results import Misfit
 from cosmo_deerflow.model.tool_calls import UNANSWERED
 from cosmo_deerflow.schemas import read_arguments
 from cosmo_deerflow.settings.tools import ANSWER_TOOL, ToolSettings
 from cosmo_deerflow.synapse.context import Origin
+from cosmo_deerflow.synapse.open_questions import OpenQuestions
 from cosmo_deerflow.tools.askers import Asker, Askers
-from cosmo_deerflow.tools.targets import Json, Target
+from cosmo_deerflow.tools.targets import Target
 from cosmo_deerflow.tools.text import output_text, question_text
 
 log = logging.getLogger(__name__)
 
-MAX_CALLS = 256  # of one tool at once
-MAX_QUESTIONS = 1024  # open at once; the oldest gives way
+MAX_CALLS = 256  # how many calls one tool may have at once
 QUESTION_S = 3600
-# That a job which is failing for a required tool has to cancel its run, even if it must first be adopted. It is
-# short, since DeerFlow cancels a subagent only once its call has returned.
+# How long a required tool's error is held back, so that its job can cancel the run even if it must first be adopted.
+# It is short, since DeerFlow cancels a subagent only once its call has returned.
 HOLD_S = 15
-_ANYONES = ToolSettings.model_construct(open=True)  # for an answer to no open question, which reaches no target
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +74,9 @@ def definitions(tools: Mapping[str, ToolSettings]) -> dict[str, Definition]:
 
 @dataclass(frozen=True, slots=True)
 class _Question:
-    """What a call waits to be told."""
+    """What a call asks the model, and the future on which it waits for the answer."""
 
+    call: "_Call"
     payload: Mapping[str, JsonValue]
     answer: asyncio.Future[JsonValue]
 
@@ -83,30 +84,29 @@ class _Question:
 class _Call:
     """One call of a tool. It outlives the MCP request that began it while its question is open."""
 
+    task: asyncio.Task[None]  # the task that awaits `run`
+
     def __init__(self, name: str, tool: ToolSettings, thread_id: str | None) -> None:
         self.name = name
         self.thread_id = thread_id
         self.tool = tool
-        self.turns: asyncio.Queue[str | _Question | BridgeError] = asyncio.Queue()
+        self.outcomes: asyncio.Queue[str | _Question | BridgeError] = asyncio.Queue()
 
     async def run(self, target: Target, arguments: Json, origin: Origin) -> None:
-        turn: str | BridgeError = BridgeError("It failed unexpectedly: see the log of the tools server")
+        outcome: str | BridgeError = BridgeError("It failed unexpectedly: see the log of the tools server")
         try:
-            turn = output_text(await target.call(arguments, origin, self._ask))
+            outcome = output_text(await target.call(arguments, origin, self._ask))
         except BridgeError as error:
-            turn = error
+            outcome = error
         finally:
-            self.turns.put_nowait(turn)
+            self.outcomes.put_nowait(outcome)
 
     async def _ask(self, payload: Mapping[str, JsonValue]) -> JsonValue:
         if not self.tool.questions:
             raise BridgeError(f"It asked a question, which this tool may not answer: {payload.get('question')}")
-        question = _Question(payload, asyncio.get_running_loop().create_future())
-        self.turns.put_nowait(question)
-        try:
-            return await asyncio.wait_for(question.answer, QUESTION_S)
-        except TimeoutError:
-            raise TimedOut("The question was not answered in time") from None
+        question = _Question(self, payload, asyncio.get_running_loop().create_future())
+        self.outcomes.put_nowait(question)
+        return await question.answer
 
 
 def _no_question() -> NotFound:
@@ -116,7 +116,7 @@ def _no_question() -> NotFound:
 
 
 class Toolbox:
-    """Runs the tools. `last_call` is when one last came, and whether it named its thread."""
+    """Runs the tools. `last_call` has the time of the latest call, and whether that named its thread."""
 
     def __init__(self, tools: Mapping[str, ToolSettings], targets: Mapping[str, Target], askers: Askers) -> None:
         self.definitions = definitions(tools)
@@ -125,19 +125,19 @@ class Toolbox:
         self._targets = targets
         self._askers = askers
         self._running = dict.fromkeys(self.definitions, 0)
-        self._open: dict[str, tuple[_Call, asyncio.Task[None], _Question]] = {}
+        self._questions = OpenQuestions[str, _Question](lambda question: question.call.task.cancel())
         self._work = InFlight()
         self._tasks = BackgroundTasks()
 
     async def call(self, name: str, arguments: Json, thread_id: str | None) -> str:
-        """The result, or a question. Raises a BridgeError."""
+        """Calls a tool, and gives its result or its question as text. Raises a BridgeError."""
         self.last_call = time.time(), thread_id is not None
         if name not in self.definitions:
             raise NotFound(f"There is no tool {quoted(name)}{nearest(name, self.definitions)}")
         began, outcome, asker = time.monotonic(), "cancelled", Asker(Origin())
         try:
             source = self._source(name, arguments, thread_id)
-            asker = await self._askers.admit(self._tools.get(source, _ANYONES), thread_id)
+            asker = await self._askers.admit(self._tools.get(source), thread_id)
             if (text := await asker.lost_result(name, arguments)) is not None:
                 outcome = "repeated"
                 return text
@@ -154,17 +154,17 @@ class Toolbox:
 
     def _source(self, name: str, arguments: Json, thread_id: str | None) -> str:
         """The tool whose result a call gives. A question is answered only from the thread that it was put to."""
-        asked = self._open.get(str(arguments.get("question_id")).strip()) if name == ANSWER_TOOL else None
-        if asked and asked[0].thread_id != thread_id:
+        asked = self._questions.get(str(arguments.get("question_id")).strip()) if name == ANSWER_TOOL else None
+        if asked and asked.call.thread_id != thread_id:
             raise _no_question()
-        return asked[0].name if asked else name
+        return asked.call.name if asked else name
 
     async def _recorded(self, name: str, arguments: Json, source: str, asker: Asker, thread_id: str | None) -> str:
         try:
             text = await self._made(name, arguments, asker.origin, thread_id)
         except BridgeError as error:
             await asker.record(name, arguments, source, None)
-            is_needed = self._tools.get(source, _ANYONES).required and error.wire_code in UNANSWERED
+            is_needed = source in self._tools and self._tools[source].required and error.wire_code in UNANSWERED
             if is_needed and await asker.fail_job(source, error) and not self._work.draining:
                 async with self._work.limited(None):
                     await asyncio.sleep(HOLD_S)  # a model that read the error would be paid to go on without it
@@ -182,49 +182,47 @@ class Toolbox:
                     raise BadInput(f"Bad arguments: {meant.problem}")
                 assert isinstance(meant.value, dict)
                 if name == ANSWER_TOOL:
-                    return await self._follow(*self._answer(meant.value))
+                    return await self._follow(self._answer(meant.value))
                 call = _Call(name, self._tools[name], thread_id)
-                return await self._follow(call, self._tasks.spawn(call.run(self._targets[name], meant.value, origin)))
+                call.task = self._tasks.spawn(call.run(self._targets[name], meant.value, origin))
+                return await self._follow(call)
         finally:
             self._running[name] -= 1
 
     async def aclose(self, grace_s: float) -> None:
         await self._work.drain(grace_s)
-        for _, task, _ in self._open.values():
-            task.cancel()
-        await self._tasks.close(3)  # for their STOPs
+        self._questions.abandon_all()
+        await self._tasks.close(3)  # the cancelled calls still send their STOPs
 
-    def _answer(self, arguments: Json) -> tuple[_Call, asyncio.Task[None]]:
-        question_id = str(arguments["question_id"]).strip()
-        call, task, question = self._open.get(question_id, (None, None, None))
-        if not (call and task and question) or question.answer.done():
+    def _answer(self, arguments: Json) -> _Call:
+        question = self._questions.get(str(arguments["question_id"]).strip())
+        if question is None or question.answer.done():
             raise _no_question()
         asked = questions.from_payload(dict(question.payload))
         # An agent reads the reply itself, and would take an option such as `2` for a number again.
         text = arguments["answer"]
         answer = questions.read_answer(asked, text, numbered=True)
-        question.answer.set_result(text if call.tool.agent else answer)
-        return call, task
+        question.answer.set_result(text if question.call.tool.agent else answer)
+        return question.call
 
-    async def _follow(self, call: _Call, task: asyncio.Task[None]) -> str:
+    async def _follow(self, call: _Call) -> str:
+        """Waits for the call's result, or for its next question."""
         tool = call.tool
         try:
             async with asyncio.timeout(tool.limit_s):
-                turn = await call.turns.get()
+                outcome = await call.outcomes.get()
         except TimeoutError:
-            task.cancel()
+            call.task.cancel()
             why = "it is absent, failed or is too slow" if tool.effector or tool.engram else "the call was stopped"
             raise TimedOut(f"No answer from the {tool.kind} {tool.target} in {tool.limit_s:g} s: {why}") from None
         except asyncio.CancelledError:
-            task.cancel()
+            call.task.cancel()
             raise
-        if isinstance(turn, BridgeError):
-            raise turn
-        if isinstance(turn, str):
-            return turn
-        if len(self._open) >= MAX_QUESTIONS:
-            self._open.pop(next(iter(self._open)))[1].cancel()
+        if isinstance(outcome, BridgeError):
+            raise outcome
+        if isinstance(outcome, str):
+            return outcome
         question_id = f"q_{secrets.token_hex(12)}"
-        self._open[question_id] = call, task, turn
-        turn.answer.add_done_callback(lambda _: self._open.pop(question_id, None))
-        return question_text(call.name, question_id, turn.payload)
+        self._questions.add(question_id, outcome, timeout_s=QUESTION_S)
+        outcome.answer.add_done_callback(lambda _: self._questions.remove(question_id))
+        return question_text(call.name, question_id, outcome.payload)

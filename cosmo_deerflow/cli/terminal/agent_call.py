@@ -9,17 +9,18 @@ from pydantic import JsonValue, ValidationError
 from synadia_ai.agents import Attachment, Envelope
 
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, Stage
+from cosmo_deerflow.cli.terminal.call import Call, CallState, end_after
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import ResultFile
 from cosmo_deerflow.client.uploads import checked_uploads, inline_bytes
 from cosmo_deerflow.errors import BridgeError
-from cosmo_deerflow.model import events, questions
+from cosmo_deerflow.model import events
 from cosmo_deerflow.model.files import File, decoded
-from cosmo_deerflow.synadia.chunks import permission_text
+from cosmo_deerflow.synadia.chunks import question_of
 from cosmo_deerflow.synadia.remote import ChunkStream, RemoteAgent
 from cosmo_deerflow.synapse import signals
+from cosmo_deerflow.synapse.signals import Asked
 
 
 class AgentCall(Call):
@@ -33,19 +34,19 @@ class AgentCall(Call):
         self._envelope = envelope
         self._files = files
         self._stream: ChunkStream | None = None
-        self._saved = 0  # of the stream's attachments
+        self._saved = 0  # how many of the stream's attachments are saved
 
     async def run(self) -> End:
         try:
             async with self._agent.prompt(self._with_files()) as self._stream:
-                self.stage = Stage.SENT
+                self.state = CallState.SENT
                 try:
                     return await self._converse(self._stream)
                 except BridgeError:
                     await self._save_attachments(self._stream)
                     raise
         except BridgeError as error:
-            return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
+            return end_after(error)
 
     async def stop(self) -> End:
         if not (self._stream and self._agent.is_ours):
@@ -54,7 +55,7 @@ class AgentCall(Call):
         return End(outcome="interrupted", reason="The agent was told to stop.")
 
     def left(self) -> End:
-        if self.stage is Stage.UNSENT:
+        if self.state is CallState.UNSENT:
             return End(outcome="interrupted", reason="Nothing was sent.")
         return End(outcome="interrupted", reason="This agent has no way to stop a prompt, so it may go on.")
 
@@ -66,19 +67,17 @@ class AgentCall(Call):
         return self._envelope.model_copy(update={"attachments": attachments or None})
 
     async def _converse(self, stream: ChunkStream) -> End:
-        while not isinstance(item := await stream.next(), signals.Output):
-            if isinstance(item, signals.Permission):
-                question = questions.Question(permission_text(item))
-            elif isinstance(item, signals.Clarification):
-                question = questions.from_payload(item.payload)
-            else:
-                self._show(item)
-                continue
+        async def show(happened: Sequence[events.Event]) -> None:
+            for event in happened:
+                self._show(event)
+
+        async def ask(asked: Asked) -> str | None:
             await self._save_attachments(stream)
-            if (typed := await self._ask(question)) is None:
-                return End(outcome="question")
-            await stream.reply(Envelope(prompt=typed))
-        output = item.value if isinstance(item.value, dict) else {}
+            return await self._ask(question_of(asked))
+
+        if not isinstance(ending := await stream.converse(ask, show), signals.Output):
+            return End(outcome="question")
+        output = ending.value if isinstance(ending.value, dict) else {}
         meta, end = output.get("meta"), End(outcome="answer", answer=str(output.get("response", "")))
         await self._save_attachments(stream)
         for name in _left_out(meta):
@@ -91,7 +90,7 @@ class AgentCall(Call):
         return end
 
     async def _save_attachments(self, stream: ChunkStream) -> None:
-        """Those of its responses that are not saved yet, and those of a query that waits."""
+        """Saves the responses' attachments that are not saved yet, and those of a query that waits."""
         files, self._saved = stream.reader.files[self._saved :], len(stream.reader.files)
         for attachment in (stream.query and stream.query.attachments) or []:
             data = decoded("file", attachment.content)

@@ -13,13 +13,19 @@ from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.recorder import Recorder
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import JobProgress, ResultFile
+from cosmo_deerflow.errors import BridgeError
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.questions import Question
 
 REFUSALS = ("BAD_INPUT", "BAD_SETTING", "SYNADIA_400")
 
 
-class Stage(Enum):
+def end_after(error: BridgeError) -> End:
+    """The end of a call that has no job to tell of."""
+    return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
+
+
+class CallState(Enum):
     """How far a call has come."""
 
     UNSENT = auto()
@@ -31,14 +37,14 @@ class Call(ABC):
     """One prompt or command, from sending it to its `end` record."""
 
     def __init__(self, output: Output, out_dir: Path) -> None:
-        self.stage = Stage.UNSENT
+        self.state = CallState.UNSENT
         self._output = output
         self._out_dir = out_dir
         self._recorder = Recorder()
 
     @abstractmethod
     async def run(self) -> End:
-        """Raises no BridgeError."""
+        """Sends the request and follows it to its end. A BridgeError becomes that end, and is not raised."""
 
     @abstractmethod
     async def stop(self) -> End:
@@ -67,8 +73,8 @@ class Call(ABC):
 
     async def _ask(self, question: Question) -> str | None:
         """What the person answers, or None if the question is left open."""
-        self.stage = Stage.ASKING
-        self._recorder.next_turn()
+        self.state = CallState.ASKING
+        self._recorder.restart_text()
         keyboard = self._output.keyboard
         if keyboard:
             keyboard.discard_typed()
@@ -76,5 +82,5 @@ class Call(ABC):
         typed = await interview(question, keyboard) if keyboard else None
         if typed is not None:
             self._output.show(records.Reply(text=typed))
-            self.stage = Stage.SENT
+            self.state = CallState.SENT
         return typed

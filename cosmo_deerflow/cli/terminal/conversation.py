@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -41,8 +42,9 @@ from cosmo_deerflow.model.results import Transcript
 from cosmo_deerflow.synadia.commands import USAGE, read_command
 
 LISTED_JOBS = 10
-SHOWN_JOBS, SHOWN_LINES = 3, 200  # of a conversation that is gone on with
-_STICKY = {"mode": "mode", "model": "model", "assistant": "assistant", "budget": "token_budget"}
+SHOWN_JOBS, SHOWN_LINES = 3, 200  # how much of an earlier conversation is shown when a chat goes on with it
+_STICKY = {"/mode": "mode", "/model": "model", "/assistant": "assistant", "/budget": "token_budget"}
+_FOR_ONE_PROMPT = ("/detach", "/final", "/key", "/schema", "/evidence")
 _OWN = {
     "attach": ("/attach PATH...", "send these files with the next prompt; alone, drop them"),
     "new": ("/new", "start a new conversation"),
@@ -52,7 +54,8 @@ _OWN = {
 }
 COMMANDS = {name: usage for name, usage in USAGE.items() if name not in ("list", "file")} | _OWN
 _KEYS = (
-    "/mode, /model, /assistant and /budget with no PROMPT hold for the rest of the chat.\n"
+    "/mode, /model, /assistant and /budget with no PROMPT hold for the rest of the chat, as /wrap-up on does.\n"
+    "The value `off` clears each of them.\n"
     "Tab completes commands and skills. Alt-Enter starts a new line. Ctrl-C stops the run.\n"
     "A line typed during a run steers it, and /finish there has it write up what it has."
 )
@@ -68,15 +71,15 @@ class Conversation:
         self._out_dir = out_dir
         self._asking: str | None = None  # the handle of a job whose question was shown, and left open
         self._draft = ""  # what was typed during a run, and was not sent
-        self._handle: str | None = None  # of the conversation's latest job
+        self._handle: str | None = None  # the handle of the conversation's latest job
         self._console = View().console
         self._interrupts = Interrupts()
         self._meanings = {name: meaning for name, (_, meaning) in COMMANDS.items()}
         self._editor = Editor(self._console, self._meanings, self._interrupts.press)
 
     async def run(self, *, from_last: bool) -> bool:
-        """False if SIGTERM ended it."""
-        with logging_to(Output(View())):  # a damaged history
+        """Reads and acts on lines until the person leaves. Gives False if SIGTERM ended the chat."""
+        with logging_to(Output(View())):  # shows the warning about a damaged history
             last = self._peer.last_job() if from_last else None
         self._note(f"{self._peer.agent.address}. /help lists the commands, and Ctrl-D leaves.")
         skills = asyncio.create_task(self._learn_skills())
@@ -107,7 +110,7 @@ class Conversation:
         return not self._interrupts.is_terminated
 
     async def _show_last_turns(self, conversation: str) -> None:
-        with suppress(BridgeError):  # it is new, or the first prompt will say what is wrong
+        with suppress(BridgeError):  # the conversation is new, or the first prompt will say what is wrong
             request = TranscriptRequest(JobRef(), limit=SHOWN_JOBS, conversation=conversation)
             text = MarkdownStream(self._console)
             text.add(expect(Transcript, await self._peer.client.request(request)).text)
@@ -133,23 +136,37 @@ class Conversation:
             case ["/attach" | "/file" as command, *rest] if not (rest and is_handle(rest[0])):
                 self._attach(typed.removeprefix(command).strip())
             case ["/new"]:
-                with suppress(BadInput):  # only a named session's conversation is the host's to move
+                with suppress(BadInput):  # the host refuses this unless it serves a named session
                     await self._peer.client.request(PlainRequest("new"))
                 self._start_afresh()
             case ["/status" | "/transcript" | "/delete" as command] if self._handle:
-                await self._prompt(f"{command} {self._handle}")
-            case [command, value] if command[:1] == "/" and (name := _STICKY.get(command[1:])):
+                await self._prompt(f"{command} {self._handle}", self.choices)
+            case ["/wrap-up", value] if value.lower() in ("on", "off"):
+                self.choices = replace(self.choices, wrap_up=value.lower() == "on")
+                self._note(f"From now on wrap-up is {value.lower()}.")
+            case [command, value, *prompt] if command in _STICKY and value.lower() == "off":
+                cleared = self.choices.without(_STICKY[command])
+                if prompt:
+                    await self._prompt(prompt[0], cleared)
+                else:
+                    self.choices = cleared
+                    self._note(f"From now on the host decides the {command[1:]}.")
+            case [command, value] if name := _STICKY.get(command):
                 chosen = getattr(read_command(f"{typed} prompt", signed=True), name)
                 self.choices = replace(self.choices, **{name: chosen})
                 self._note(f"From now on the {command[1:]} is {value}.")
+            case [command, value] if command in _FOR_ONE_PROMPT and value.lower() == "off":
+                self._note(f"{command} holds for one prompt only, so it is off already.")
             case _:
-                await self._prompt(typed)
+                await self._prompt(typed, self.choices)
 
     def _start_afresh(self) -> None:
         self.choices, self._asking, self._handle = replace(self.choices, conversation=None), None, None
         self._note("The next prompt starts a new conversation.")
 
     def _attach(self, names: str) -> None:
+        if names.lower() == "off" and not Path(names).is_file():
+            names = ""
         try:
             # A path with spaces may be typed plainly, or quoted as a terminal does for a dropped file.
             words = [names] if Path(names).expanduser().is_file() else shlex.split(names)
@@ -160,16 +177,16 @@ class Conversation:
         self._files = (*self._files, *paths) if paths else ()
         self._note(f"The next prompt takes: {', '.join(path.name for path in self._files) or 'no files'}")
 
-    async def _prompt(self, typed: str) -> None:
+    async def _prompt(self, typed: str, choices: Choices) -> None:
         request = read_command(typed, signed=True)
         if isinstance(request, str):
             self._console.print(Text(escape_controls(request)))
         elif self._asking and request == RunRequest(typed):
             await self._send(RunRequest(reply=Reply(typed, handle=self._asking)))
         elif isinstance(request, RunRequest) and request.detach:  # in this conversation it would block the chat
-            await self._send(replace(self.choices, conversation=None).applied_to(request))
+            await self._send(replace(choices, conversation=None).applied_to(request))
         else:
-            await self._send(self.choices.applied_to(request))
+            await self._send(choices.applied_to(request))
 
     async def _send(self, request: Request) -> None:
         view = View(may_ask=True, command=None)
@@ -182,7 +199,7 @@ class Conversation:
 
         typing = Steerer(call, output, self._interrupts.press)
         try:
-            with logging_to(output), without_echo():
+            with logging_to(output), without_echo(sys.stdin.fileno()):
                 async with typing:
                     end = await run_call(made, output, self._interrupts)
         finally:

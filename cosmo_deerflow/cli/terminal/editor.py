@@ -18,7 +18,7 @@ from cosmo_deerflow.cli.terminal.history import HistoryFile, TypedEntry
 from cosmo_deerflow.cli.terminal.keyboard import Keyboard
 from cosmo_deerflow.model.requests import Mode
 
-MAX_KEPT_CHARS = 100_000  # of one prompt; a longer one would push many others out of the history
+MAX_KEPT_CHARS = 100_000  # a longer prompt is not kept, since it would push many others out of the history
 
 
 class _TypedHistory(History):
@@ -49,7 +49,7 @@ class _Commands(Completer):
                 if f"/{name}".startswith(command):
                     yield Completion(f"/{escape_line(name)}", -len(command), display_meta=escape_line(meaning)[:60])
         elif command == "/mode":
-            yield from (Completion(mode, -len(rest)) for mode in get_args(Mode) if mode.startswith(rest))
+            yield from (Completion(mode, -len(rest)) for mode in (*get_args(Mode), "off") if mode.startswith(rest))
         elif command == "/attach":
             yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
 
@@ -83,7 +83,7 @@ class Editor(Keyboard):
         clear_typeahead(self._prompts.input)
 
     async def prompt(self, label: str, draft: str = "") -> str:
-        """The next prompt; nothing after Ctrl-C. Raises EOFError at Ctrl-D."""
+        """Reads the next prompt, which is empty after Ctrl-C. Raises EOFError at Ctrl-D."""
         try:
             message = [("ansibrightblack", escape_controls(label)), ("bold ansicyan", "> ")]
             return await self._prompts.prompt_async([*message], default=draft, handle_sigint=False)
@@ -95,4 +95,4 @@ class Editor(Keyboard):
             return (await self._answers.prompt_async([("bold", prompt.plain)], handle_sigint=False)).strip()
         except KeyboardInterrupt:
             self._on_interrupt()
-        return await asyncio.Future[str]()  # until that cancels us
+        return await asyncio.Future[str]()  # waits until the interrupt cancels this call

@@ -7,13 +7,14 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from cosmo_deerflow.cli.terminal import records
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, Stage
+from cosmo_deerflow.cli.terminal.call import REFUSALS, Call, CallState
 from cosmo_deerflow.cli.terminal.history import JobEntry, now, state_after
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.peer import Peer
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.client import InputRequired, Job, JobProgress, JobResult, ResultFile
 from cosmo_deerflow.client.follower import BREAKS
+from cosmo_deerflow.client.job import ReplyValue
 from cosmo_deerflow.errors import AlreadyAnswered, BridgeError, Busy, NotFound, one_line
 from cosmo_deerflow.evidence.pointers import value_of
 from cosmo_deerflow.model import events, json_text, questions
@@ -74,7 +75,7 @@ class JobCall(Call):
                     return await self._answer(JobRef(reply.handle, request.key), str(reply.answer))
                 case ResultRequest(ref):
                     job = self._find(ref)
-                    return await self._converse(job, job.result())
+                    return await self._follow(job, job.result())
                 case _:
                     text = request if isinstance(request, str) else await self._command(request)
                     self._show(events.Text(text))
@@ -85,13 +86,13 @@ class JobCall(Call):
     @property
     def running(self) -> Job[JsonValue] | None:
         """The job that this follows, once it has a handle and while it does not ask."""
-        return self._job if self._job and self._job.handle and self.stage is Stage.SENT else None
+        return self._job if self._job and self._job.handle and self.state is CallState.SENT else None
 
     async def stop(self) -> End:
         job = self._job
-        if self.stage is Stage.UNSENT or job is None:
+        if self.state is CallState.UNSENT or job is None:
             return self.left()
-        if self.stage is Stage.ASKING and not self._ends_questions:
+        if self.state is CallState.ASKING and not self._ends_questions:
             return self._end("interrupted", "Its question stays open.", resumable=True)
         try:
             stopped = await job.stop() if job.handle or job.key else None
@@ -107,7 +108,7 @@ class JobCall(Call):
         return self._end("interrupted", "The run is stopped.", stopped.usage)
 
     def left(self) -> End:
-        if self.stage is Stage.UNSENT:
+        if self.state is CallState.UNSENT:
             return End(outcome="interrupted", reason="Nothing was sent.")
         if self._job is None:
             return End(outcome="interrupted", reason="The command was sent, and its reply was not awaited.")
@@ -133,27 +134,27 @@ class JobCall(Call):
             on_event=self._show,
         )
         self._entry = self._history.find(key=request.key) if request.key else None
-        self.stage = Stage.SENT
+        self.state = CallState.SENT
         if not request.detach:
-            return await self._converse(job, job.result())
+            return await self._follow(job, job.result())
         await job.submit()
         return self._end("detached", resumable=True)
 
     def _find(self, ref: JobRef) -> Job[JsonValue]:
         self._entry = self._history.find(ref.handle, ref.key)
         self._job = self._client.job(self._peer.known(ref).handle, key=ref.key, on_event=self._show)
-        self.stage = Stage.SENT
+        self.state = CallState.SENT
         return self._job
 
     async def _answer(self, ref: JobRef, typed: str) -> End:
-        """Goes to the question that was shown here, if one was, and never waits for a later one."""
+        """Answers a job's question. If a question was shown to this user, the answer is for that one alone."""
         job, entry, answer = self._find(ref), self._entry, typed
         if entry and entry.question:
             answer = questions.read_answer(entry.question, typed, numbered=True)
             self._output.show(records.Question.of(entry.question))
         self._output.show(records.Reply(text=typed))
         try:
-            return await self._converse(
+            return await self._follow(
                 job, job.answer(answer, files=self._files, run_id=entry.run_id if entry else None)
             )
         except (AlreadyAnswered, Busy, NotFound) as error:
@@ -161,17 +162,19 @@ class JobCall(Call):
             reason = f"That job has no open question for this answer: {error}"
             return self._end("failed", reason, resumable=is_there)
 
-    async def _converse(self, job: Job[JsonValue], turn: Awaitable[JobResult[JsonValue]]) -> End:
-        while True:
-            try:
-                result = await turn
-                break
-            except InputRequired as asking:
-                await self._deliver(asking.so_far)
-                self._remember(asking.usage, "input_required", asking.question, asking.run_id)
-                if (typed := await self._ask(asking.question)) is None:
-                    return self._end("question", usage=asking.usage, resumable=True)
-                turn = job.answer(questions.read_answer(asking.question, typed, numbered=True))
+    async def _put_to_person(self, asking: InputRequired) -> ReplyValue | None:
+        await self._deliver(asking.so_far)
+        self._remember(asking.usage, "input_required", asking.question, asking.run_id)
+        typed = await self._ask(asking.question)
+        return None if typed is None else questions.read_answer(asking.question, typed, numbered=True)
+
+    async def _follow(self, job: Job[JsonValue], waiting: Awaitable[JobResult[JsonValue]]) -> End:
+        """Awaits `waiting`, which is a call of `job` that has not begun, and shows its questions and its result."""
+        job.on_input_required = self._put_to_person
+        try:
+            result = await waiting
+        except InputRequired as left_open:
+            return self._end("question", usage=left_open.usage, resumable=True)
         self._remember(result.usage, "completed")
         answer = result.text
         if result.has_data:
@@ -205,7 +208,7 @@ class JobCall(Call):
             self._show(events.Status(f"The file {name} was presented, but does not exist"))
 
     async def _command(self, request: Request) -> str:
-        self.stage = Stage.SENT
+        self.state = CallState.SENT
         if isinstance(request, StopRequest):
             return "The run is stopped." if await self._peer.stop(request.job) else "The run had already finished."
         if isinstance(request, DeleteRequest):

@@ -12,28 +12,37 @@ from rich.text import Text
 
 
 def discard_typed() -> None:
-    """Call just before a question is shown: what was typed until then is no answer to it."""
+    """Drops what has been typed. Call it just before a question is shown, since that text is no answer to it."""
     with suppress(termios.error):  # the terminal is gone
         termios.tcflush(sys.stdin.fileno(), termios.TCIFLUSH)
 
 
 @contextmanager
-def without_echo() -> Iterator[None]:
-    """What is typed meanwhile is kept, but not shown: it would push stale lines out of what is being redrawn."""
-    descriptor = sys.stdin.fileno()
-    modes = termios.tcgetattr(descriptor)
-    termios.tcsetattr(descriptor, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+def without_echo(terminal: int) -> Iterator[None]:
+    """Keeps what is typed meanwhile from being shown, since an echo would move the cursor of a LiveArea."""
+    was_on = _set_echo(terminal, False)
     try:
         yield
     finally:
-        with suppress(termios.error):
-            termios.tcsetattr(descriptor, termios.TCSANOW, modes)
+        if was_on:
+            _set_echo(terminal, True)
+
+
+def _set_echo(terminal: int, is_on: bool) -> bool:
+    """Gives whether the echo was on. A background job changes nothing, since the terminal would stop it for that."""
+    with suppress(termios.error, OSError):  # the terminal is gone, or is not this process's own
+        if os.tcgetpgrp(terminal) == os.getpgrp():
+            modes = termios.tcgetattr(terminal)
+            local = modes[3] | termios.ECHO if is_on else modes[3] & ~termios.ECHO
+            termios.tcsetattr(terminal, termios.TCSANOW, [*modes[:3], local, *modes[4:]])
+            return bool(modes[3] & termios.ECHO)
+    return False
 
 
 async def typed_line() -> str:
     """A line with its end, or what was typed before Ctrl-D.
 
-    Not `input`: NATS must be served meanwhile, and a thread that reads could not be cancelled.
+    It does not use `input`, since NATS must be served meanwhile and a reading thread could not be cancelled.
     """
     loop, descriptor, ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
     loop.add_reader(descriptor, ready.set)
@@ -54,7 +63,7 @@ class Keyboard:
         discard_typed()
 
     async def line(self, prompt: Text) -> str:
-        """Raises EOFError at Ctrl-D."""
+        """Shows `prompt` and reads a line. Raises EOFError at Ctrl-D."""
         self.console.print(prompt, end="", soft_wrap=True)
         typed = ""
         try:

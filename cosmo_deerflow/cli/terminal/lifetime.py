@@ -5,7 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
-from cosmo_deerflow.cli.terminal.call import REFUSALS, Call
+from cosmo_deerflow.cli.terminal.call import Call, end_after
 from cosmo_deerflow.cli.terminal.output import Output
 from cosmo_deerflow.cli.terminal.records import End
 from cosmo_deerflow.errors import BridgeError
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 class Interrupts:
-    """Ctrl-C, SIGTERM and the like, counted. From its making on, they no longer end the process."""
+    """A count of Ctrl-C presses and SIGTERMs. Once it is made, those no longer end the process."""
 
     def __init__(self) -> None:
         self.is_terminated = False
@@ -49,7 +49,7 @@ async def _unless_pressed(interrupts: Interrupts, work: Coroutine[None, None, En
 
 
 async def run_call(make_call: Callable[[], Awaitable[Call]], output: Output, interrupts: Interrupts) -> End:
-    """The first press stops the run, and the second leaves at once."""
+    """Makes a call and runs it to its end. The first Ctrl-C stops the run, and the second leaves at once."""
     call: Call | None = None
 
     async def work() -> End:
@@ -57,7 +57,7 @@ async def run_call(make_call: Callable[[], Awaitable[Call]], output: Output, int
         try:
             call = await make_call()
         except BridgeError as error:
-            return End(outcome="refused" if error.code in REFUSALS else "failed", reason=error.message)
+            return end_after(error)
         output.doing("")
         return await call.run()
 

@@ -1,28 +1,33 @@
 """The agent that a command's settings name."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from pydantic import JsonValue
 
-from cosmo_deerflow.cli.flags import setting_flags
+from cosmo_deerflow.cli.flags import F, setting_flags
 from cosmo_deerflow.cli.terminal.history import JobEntry, JobHistory
 from cosmo_deerflow.cli.terminal.output import COMMAND
 from cosmo_deerflow.client import Client, Job, StopResult
-from cosmo_deerflow.client.nats import NatsTransport
+from cosmo_deerflow.client.nats import LOCAL_URL, NatsTransport
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.ids import is_job_id
 from cosmo_deerflow.model.requests import JobRef
 from cosmo_deerflow.settings.common import NatsSettings, shown
 from cosmo_deerflow.synadia.remote import RemoteAgent
 
-F = TypeVar("F", bound=Callable[..., object])
-
 
 def agent_flags(command: F) -> F:
-    return setting_flags(["agent", "owner", "session", *NatsSettings.model_fields])(command)
+    """Gives a caller's command the flags that say which agent to call, and where NATS is."""
+    return setting_flags(
+        ["agent", "owner", "session", *NatsSettings.model_fields],
+        agent="The kind of agent to call: the first part of its address. Default: {default}.",
+        owner="The owner of the agent to call. Default: any, if only one matches.",
+        session="The named session to call. Default: the agent that has none.",
+        nats_url="NATS server, or several with commas; may hold a token or user:password. "
+        f"Default: the selected context's, or else {LOCAL_URL}.",
+    )(command)
 
 
 def ask_command(flags: Mapping[str, object]) -> str:
@@ -47,7 +52,7 @@ class Peer:
         return cls(agent, Client(transport), JobHistory(agent.address))
 
     def known(self, ref: JobRef) -> JobRef:
-        """The host knows the job of an unsigned request only by its handle, which the history has for its id."""
+        """`ref` as the host can find it. For an unsigned caller, a job's id becomes the handle in the history."""
         entry = self.history.find(ref.handle) if is_job_id(ref.handle or "") and not self.agent.sender else None
         return JobRef(entry.handle) if entry else ref
 

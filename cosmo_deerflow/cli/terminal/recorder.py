@@ -12,21 +12,22 @@ from cosmo_deerflow.model.events import MESSAGE_SEPARATOR
 
 
 class Recorder:
-    """Numbers the messages, which events only part with a blank line."""
+    """Makes records of events. It numbers the messages, which in the events are parted only by a blank line."""
 
     def __init__(self) -> None:
-        self.has_text = False  # since the latest question
+        self.has_text = False  # whether text has come since the latest question
         self._message = -1
         self._is_open = False  # text goes on the latest message
         self._may_break = False
 
-    def next_turn(self) -> None:
+    def restart_text(self) -> None:
+        """Notes that the text begins again, as it does after a question or a refetch."""
         self.has_text = self._is_open = False
 
     def record(self, event: JobProgress) -> Record | None:
         try:
             return self._record(event)
-        except ValidationError:  # another agent's meaning of the word, such as a step with no content
+        except ValidationError:  # another agent's event may not fit, as with a step that has no content
             return records.Status(status=str(event))
 
     def _record(self, event: JobProgress) -> Record | None:
@@ -37,7 +38,7 @@ class Recorder:
                 self._is_open = False
                 return records.Retry()
             case Refetch(reason):
-                self.next_turn()
+                self.restart_text()
                 return records.Refetch(reason=reason)
             case events.Queued():
                 return records.Queued()
