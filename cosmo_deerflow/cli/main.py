@@ -9,24 +9,25 @@ import click
 from cosmo_deerflow import __version__
 from cosmo_deerflow.errors import BadSetting, BridgeError, one_line
 
-COMMANDS = (
-    "start",
-    "doctor",
-    "configure",
-    "import",
-    "usage",
-    "erase",
-    "demo",
-    "ask",
-    "chat",
-    "jobs",
-    "replay",
-    "expose",
-    "attach",
-    "tools",
-    "init",
-    "secret",
-)
+COMMANDS = {
+    "start": "Serve DeerFlow as a Synadia agent, a Neuron or both.",
+    "doctor": "Check the settings, and all that a host needs.",
+    "configure": "Print the config file's path.",
+    "import": "Bring the jobs that DeerFlow holds into the job store.",
+    "usage": "Show the tokens that each caller has spent.",
+    "erase": "Erase a caller's conversations and memory.",
+    "demo": "Show the whole path on a stand-in, with no set-up.",
+    "ask": "Send a prompt to DeerFlow, or to any agent or Neuron.",
+    "chat": "Talk with DeerFlow in the terminal.",
+    "jobs": "List, show, export and delete your jobs.",
+    "replay": "Show a run that `ask --record` wrote.",
+    "expose": "Republish any Neuron as a Synadia agent.",
+    "attach": "Host a Synadia agent as a Neuron.",
+    "tools": "Serve your agents to DeerFlow as tools.",
+    "init": "Add DeerFlow to a `cosmo init` project.",
+    "secret": "Make the secret for an unsigned caller's keys.",
+}
+"""Their lines in `--help` stand here, since to import them all takes a second."""
 EXIT_FAILURE, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
 
 
@@ -35,6 +36,10 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
