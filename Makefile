@@ -18,7 +18,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Many container images set this, and then each process that a test starts compiles what has changed again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-store bench-evidence lock uv nats-server
+.PHONY: demo test test-all lint bench bench-features bench-store bench-evidence lock uv nats-server
 
 demo: $(INSTALLED) nats-server
 	$(BIN)/cosmo-deerflow demo $(ARGS)
@@ -38,6 +38,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED) nats-server
 	uv pip install --quiet --python "$(BIN)/python" --group bench --constraint requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-features: $(INSTALLED) nats-server
+	$(BIN)/python -m benchmarks.features $(ARGS)
 
 bench-store: $(INSTALLED) nats-server
 	$(BIN)/python -m benchmarks.store $(ARGS)

@@ -17,17 +17,12 @@ from benchmarks.callers import Answer, Floor, SynadiaCaller, WorkflowCaller
 from benchmarks.measures import EVERY_SIDE, MEASURES, Side
 from cosmo_deerflow.host.local_nats import local_nats
 
-REAL_GATEWAY = ("DEERFLOW_URL", "DEERFLOW_USERNAME", "DEERFLOW_PASSWORD")
-
 
 @asynccontextmanager
 async def prepared(name: str, nats_url: str, real: bool, baseline: Path | None) -> AsyncIterator[Side]:
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        if real:
-            gateway = {variable: os.environ[variable] for variable in REAL_GATEWAY}
-        else:
-            gateway = {"DEERFLOW_URL": await enter(rig.stand_in())}
+        gateway = await enter(rig.gateway(real=real))
         if name == "floor":
             yield Side(name, await enter(Floor.open(gateway)), psutil.Process())
         elif name == "workflow":
@@ -72,7 +67,7 @@ async def measure(
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Also measure the host of this other checkout, such as the last release's.",
 )
-@click.option("--real", is_flag=True, help=f"Time the first token on the Gateway in {', '.join(REAL_GATEWAY)}.")
+@click.option("--real", is_flag=True, help=f"Time the first token on the Gateway in {', '.join(rig.REAL_GATEWAY)}.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Write a chart to this file.")
 def main(
     rounds: int,
@@ -84,8 +79,6 @@ def main(
     chart: Path | None,
 ) -> None:
     """Print medians, with the least and the most of the rounds. Exits 1 if an answer of ours is inexact."""
-    if real and (missing := [variable for variable in REAL_GATEWAY if variable not in os.environ]):
-        raise click.UsageError(f"--real needs {', '.join(missing)}")
     if baseline and not (baseline / "cosmo_deerflow/__main__.py").exists():
         raise click.UsageError(f"--baseline: {baseline} is not a checkout of cosmo-deerflow")
     names = ["first"] if real else [name for name in MEASURES if not only or name in only]

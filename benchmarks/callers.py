@@ -124,6 +124,17 @@ class WorkflowCaller:
         answer.parts = [output.get("response", "")]
 
 
+@asynccontextmanager
+async def logged_in(gateway: dict[str, str]) -> AsyncIterator[aiohttp.ClientSession]:
+    jar, connector = aiohttp.CookieJar(unsafe=True), aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(gateway["DEERFLOW_URL"], cookie_jar=jar, connector=connector) as session:
+        if "DEERFLOW_USERNAME" in gateway:
+            form = {"username": gateway["DEERFLOW_USERNAME"], "password": gateway["DEERFLOW_PASSWORD"]}
+            async with session.post("/api/v1/auth/login/local", data=form, raise_for_status=True) as login:
+                session.headers["X-CSRF-Token"] = login.cookies["csrf_token"].value
+        yield session
+
+
 class Floor:
     """A bare client on the Gateway, which reads the stream that we read. Its clock starts once the
     thread exists, so making one counts against the hosts."""
@@ -136,12 +147,7 @@ class Floor:
     @classmethod
     @asynccontextmanager
     async def open(cls, gateway: dict[str, str]) -> AsyncIterator["Floor"]:
-        jar, connector = aiohttp.CookieJar(unsafe=True), aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(gateway["DEERFLOW_URL"], cookie_jar=jar, connector=connector) as session:
-            if "DEERFLOW_USERNAME" in gateway:
-                form = {"username": gateway["DEERFLOW_USERNAME"], "password": gateway["DEERFLOW_PASSWORD"]}
-                async with session.post("/api/v1/auth/login/local", data=form, raise_for_status=True) as login:
-                    session.headers["X-CSRF-Token"] = login.cookies["csrf_token"].value
+        async with logged_in(gateway) as session:
             yield cls(session)
 
     @asynccontextmanager

@@ -3,15 +3,18 @@
 import asyncio
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
+import click
 import psutil
 
+REAL_GATEWAY = ("DEERFLOW_URL", "DEERFLOW_USERNAME", "DEERFLOW_PASSWORD")
 PEER = "synadia-ai-nats-deerflow-channel==0.2.0"
 PEER_VENV = Path(__file__).parents[1] / ".venv-peer"
 
@@ -47,14 +50,35 @@ async def child(
             await process.wait()
 
 
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+async def until_listening(port: int) -> None:
+    async with asyncio.timeout(30):
+        while True:
+            with suppress(ConnectionRefusedError):
+                return (await asyncio.open_connection("127.0.0.1", port))[1].close()
+            await asyncio.sleep(0.02)
+
+
 @asynccontextmanager
-async def stand_in() -> AsyncIterator[str]:
-    """Acts as 2.0, since 2.1 refuses the peer's request. Its buffer holds a whole burst, since the peer
-    cannot recover from an overrun."""
-    flags = ["--version", "2.0", "--buffer-events", "100000"]
+async def gateway(*, real: bool = False, version: str = "2.0") -> AsyncIterator[dict[str, str]]:
+    """The environment that leads a host to the real Gateway, or to a new stand-in.
+
+    2.1 refuses the peer's request. The stand-in's buffer holds a whole burst, since the peer cannot recover from an
+    overrun.
+    """
+    if real:
+        if missing := [variable for variable in REAL_GATEWAY if variable not in os.environ]:
+            raise click.UsageError(f"A real Gateway needs {', '.join(missing)}")
+        yield {variable: os.environ[variable] for variable in REAL_GATEWAY}
+        return
+    flags = ["--version", version, "--buffer-events", "100000"]
     async with child(sys.executable, "-m", "cosmo_deerflow.testing", *flags) as process:
         assert process.stdout
-        yield (await process.stdout.readline()).decode().strip()
+        yield {"DEERFLOW_URL": (await process.stdout.readline()).decode().strip()}
 
 
 @asynccontextmanager

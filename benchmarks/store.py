@@ -84,9 +84,9 @@ async def _adoption_s(store: JobStore, like: Job) -> float:
 async def _prepared(nats_url: str, namespace: str, url: str, jobs: int) -> AsyncIterator[Work]:
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        gateway = await enter(rig.stand_in())
+        gateway = await enter(rig.gateway())
         flags = ["--no-synadia", "--namespace", namespace, "--job-store", url, "--delete-threads-after-days", "30"]
-        await enter(rig.host("ours", nats_url, {"DEERFLOW_URL": gateway}, *flags))
+        await enter(rig.host("ours", nats_url, gateway, *flags))
         client = Client.on((await enter(WorkflowCaller.open(nats_url, namespace))).dendrite)
         for number in range(PAGE):
             last = await client.run(PROMPT, key=f"key {number}")
