@@ -27,7 +27,7 @@ TTL_S = 3600
 MAX_OBJECT_BYTES = 1 << 30
 MAX_BUCKET_BYTES = 4 << 30  # where the account requires a limit
 FETCH_TIMEOUT_S = 300
-CHUNK_BYTES = 128 << 10
+CHUNK_BYTES = 512 << 10
 
 
 class Bucket:

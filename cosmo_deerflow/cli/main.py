@@ -1,5 +1,6 @@
 """The command group. A command's module is imported only when it runs."""
 
+import gc
 import keyword
 import sys
 from importlib import import_module
@@ -45,7 +46,13 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         name = cmd_name + "_" * keyword.iskeyword(cmd_name)
-        command: click.Command = getattr(import_module(f"cosmo_deerflow.cli.{name}"), name)
+        # What imports make stays for good, so no collection need walk it: not now, not later and not at the exit.
+        gc.disable()
+        try:
+            command: click.Command = getattr(import_module(f"cosmo_deerflow.cli.{name}"), name)
+        finally:
+            gc.freeze()
+            gc.enable()
         return command
 
 

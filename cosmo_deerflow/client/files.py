@@ -1,10 +1,11 @@
 """A job's files, fetched in pieces where they are large, and saved whole or not at all."""
 
+import asyncio
 import hashlib
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from synadia_ai.agents import Attachment, save_attachments
 from cosmo_deerflow.errors import BridgeError, NotFound, PartLost, quoted
 from cosmo_deerflow.model.files import File
 
+PIECES_AHEAD = 4
 FetchPiece = Callable[[str, int], Awaitable[File]]
 """Gives the piece of the named file that starts at an offset."""
 
@@ -60,13 +62,14 @@ class ResultFile:
                 part = _claim(self.name, scratch)
                 part.unlink()  # the SDK's file is private, and a saved one gets the usual mode
                 with part.open("wb") as file:
-                    async for piece in self.pieces():
-                        file.write(piece)
+                    async with aclosing(self.pieces()) as pieces:
+                        async for piece in pieces:
+                            file.write(piece)
                 return _copy_of(part, Path(folder)) or part.replace(_claim(self.name, folder))
         except OSError as error:
             raise SaveFailed(f"{quoted(self.name)} could not be saved in {folder}: {error.strerror}") from None
 
-    async def pieces(self) -> AsyncIterator[bytes]:
+    async def pieces(self) -> AsyncGenerator[bytes]:
         """Yields the content in order. Raises PartLost if the file changes meanwhile."""
         if self._data is not None or not self.size:
             yield self._data or b""
@@ -75,16 +78,31 @@ class ResultFile:
             raise NotFound(f"This copy of a result lacks the content of {quoted(self.name)}").then(
                 "Get the result again, with job(handle).result()"
             )
-        first, offset = None, 0
+        async with aclosing(_fetched(self._fetch, self.name)) as fetched:
+            async for data in fetched:
+                yield data
+
+
+async def _fetched(fetch: FetchPiece, name: str) -> AsyncGenerator[bytes]:
+    """Asks for the next pieces ahead, on the guess that each is as long as the last."""
+    first, offset, ahead = None, 0, dict[int, asyncio.Future[File]]()
+    try:
         while first is None or offset < first.size:
-            piece = await self._fetch(self.name, offset)
+            piece = await (ahead.pop(offset, None) or fetch(name, offset))
             first, data, left = first or piece, piece.data or b"", piece.size - offset
             if (piece.size, piece.etag) != (first.size, first.etag):
-                raise PartLost(f"The file {quoted(self.name)} changed while it was being fetched")
+                raise PartLost(f"The file {quoted(name)} changed while it was being fetched")
             if piece.offset != offset or not min(left, 1) <= len(data) <= left:
-                raise PartLost(f"A piece of the file {quoted(self.name)} does not fit its place")
+                raise PartLost(f"A piece of the file {quoted(name)} does not fit its place")
             offset += len(data)
+            for start in range(offset, first.size, len(data) or 1)[:PIECES_AHEAD]:
+                if start not in ahead and len(ahead) < PIECES_AHEAD:
+                    ahead[start] = asyncio.ensure_future(fetch(name, start))
             yield data
+    finally:
+        for fetching in ahead.values():
+            fetching.cancel()
+        await asyncio.gather(*ahead.values(), return_exceptions=True)
 
 
 def _claim(name: str, folder: str | os.PathLike[str]) -> Path:

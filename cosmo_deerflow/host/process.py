@@ -140,6 +140,5 @@ def serve(settings: Settings, host: Callable[[Process], Coroutine[object, object
                 asyncio.get_running_loop().add_signal_handler(number, process.stopping.set)
             await host(process)
 
-    gc.freeze()  # what the imports made stays for good, and every full collection would walk it again
     gc.set_threshold(10_000)
     uvloop.run(main())

@@ -1,11 +1,11 @@
 """The files of prompts and results, and their names."""
 
-import base64
 import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import pybase64
 from msgspec import Struct
 
 from cosmo_deerflow.errors import BadInput, quoted
@@ -65,13 +65,13 @@ def decoded(name: str, content: str) -> bytes:
     """The bytes of an attachment whose name is safe."""
     checked_name(name)
     try:
-        return base64.b64decode(content, validate=True)
+        return pybase64.b64decode(content, validate=True)
     except ValueError as error:
         raise BadInput(f"Attachment {quoted(name)} is not valid base64 (standard alphabet, padded)") from error
 
 
 def encoded(data: bytes) -> str:
-    return base64.b64encode(data).decode("ascii")
+    return pybase64.b64encode_as_string(data)
 
 
 def distinct_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:

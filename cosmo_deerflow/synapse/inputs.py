@@ -51,7 +51,7 @@ _Name = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, 
 class _Wire(BaseModel):
     """A part of the input. A limit on strings makes pydantic refuse lone surrogates too."""
 
-    model_config = ConfigDict(str_max_length=1 << 31, allow_inf_nan=False)
+    model_config = ConfigDict(str_max_length=1 << 31, allow_inf_nan=False, defer_build=True)
 
 
 class _Attachment(_Wire):

@@ -15,7 +15,7 @@ Count = Annotated[int, Field(ge=0)]
 class _Strict(BaseModel):
     """A part of a record, in which no value is converted to fit."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class _Record(_Strict):
@@ -227,5 +227,7 @@ class End(_Record):
 
 Progress = Queued | Run | Text | Retry | Refetch | ToolUse | ToolResult | Plan | Subagent | Status
 Record = Start | Progress | Question | Reply | File | End
-RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
+RECORD: TypeAdapter[Record] = TypeAdapter(
+    Annotated[Record, Field(discriminator="type")], config=ConfigDict(defer_build=True)
+)
 Show = Callable[[Record], None]
