@@ -3,12 +3,12 @@
 import asyncio
 import base64
 import hashlib
-import io
 import json
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import IO, cast
+from contextlib import suppress
+from typing import IO
 
 from nats import errors as nats_errors
 from nats.aio.client import Client
@@ -84,19 +84,30 @@ class Bucket:
             if not _is_plain(info, key) or (info.size or 0) > MAX_OBJECT_BYTES:
                 raise BadInput(f"The object {quoted(key)} must be a plain object of at most 1 GiB")
             async with asyncio.timeout(FETCH_TIMEOUT_S):
-                await store.get(key, cast(io.BufferedIOBase, into))
+                if await self._copy(info, into) != _sha256_of(info):
+                    raise js_errors.DigestMismatchError
         except (js_errors.NotFoundError, js_errors.InvalidObjectNameError) as error:
             raise BadInput(f"The bucket {self.name} has no object {quoted(key)}: upload it first") from error
-        except (js_errors.BadObjectMetaError, js_errors.DigestMismatchError) as error:
+        except (js_errors.BadObjectMetaError, js_errors.DigestMismatchError, ValueError) as error:
             raise BadInput(f"The object {quoted(key)} is damaged: upload it again") from error
         except (nats_errors.Error, TimeoutError) as error:
             raise Unreachable(f"The object {quoted(key)} could not be read from NATS") from error
 
+    async def _copy(self, info: ObjectInfo, into: IO[bytes]) -> str:
+        """Gives the SHA-256 of what it wrote. nats-py's `get` stalls for 250 ms at each flow control message."""
+        jetstream, digest = (await self._connection()).jetstream(), hashlib.sha256()
+        subject, sequence, size = f"$O.{self.name}.C.{info.nuid}", 0, 0
+        with suppress(js_errors.NotFoundError):  # the digest shows that a chunk is missing
+            while size < (info.size or 0):
+                chunk = await jetstream.get_msg(f"OBJ_{self.name}", sequence + 1, subject, next=True)
+                sequence, size = chunk.seq or 0, size + await asyncio.to_thread(into.write, chunk.data or b"")
+                digest.update(chunk.data or b"")
+        return digest.hexdigest()
+
     async def digest(self, key: str) -> str | None:
         """The object's SHA-256 in hex, which `fetch` checks. None if there is no such object."""
         try:
-            digest = (await (await self.open()).get_info(key)).digest or ""
-            return base64.urlsafe_b64decode(digest.partition("=")[2]).hex()
+            return _sha256_of(await (await self.open()).get_info(key))
         except (js_errors.NotFoundError, js_errors.InvalidObjectNameError, js_errors.BadObjectMetaError, ValueError):
             return None
         except nats_errors.Error as error:
@@ -109,6 +120,10 @@ class Bucket:
                 await store.delete(key)
         except (nats_errors.Error, BadSetting):
             log.warning("could not delete an object from the bucket %s; it stays until it expires", self.name)
+
+
+def _sha256_of(info: ObjectInfo) -> str:
+    return base64.urlsafe_b64decode((info.digest or "").partition("=")[2]).hex()
 
 
 def _is_plain(info: ObjectInfo, key: str) -> bool:

@@ -66,7 +66,7 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
             settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
             log.info("NATS is at %s and keeps its streams in %s", shown(url), store)
             log.info("stock tools need its URL with the token, which is in %s", url_file)
-        await Host(process).start(synadia=synadia, neuron=serves_neuron(settings, synadia=synadia))
+        await Host(process).start(synadia=synadia, neuron=serves_neuron(settings, synadia=synadia), local=local)
         await process.wait()
 
     serve(settings, host)

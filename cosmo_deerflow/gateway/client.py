@@ -322,13 +322,13 @@ class Gateway:
                 ) from error
             raise
         ranged = response.status_code == 206
-        position, data = offset if ranged else 0, bytearray()
+        position, parts = offset if ranged else 0, []
         try:
             async for part in self.http.body(response):  # a proxy may ignore Range: keep only the piece
-                data += part[max(offset - position, 0) : max(offset + length - position, 0)]
+                parts.append(part[max(offset - position, 0) : max(offset + length - position, 0)])
                 position += len(part)
         finally:
             await close(response)
         size = int(response.headers["content-range"].rpartition("/")[2]) if ranged else position
         modified = parsedate_tz(response.headers.get("last-modified"))
-        return Piece(bytes(data), size, response.headers.get("etag"), mktime_tz(modified) if modified else 0)
+        return Piece(b"".join(parts), size, response.headers.get("etag"), mktime_tz(modified) if modified else 0)

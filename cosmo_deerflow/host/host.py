@@ -25,6 +25,7 @@ from cosmo_deerflow.settings.keywords import AllKeywords
 from cosmo_deerflow.settings.loading import Settings, load_settings
 from cosmo_deerflow.synadia.commands import DESCRIPTION, DeerFlowTranslator
 from cosmo_deerflow.synadia.dendrite import SynadiaDendrite
+from cosmo_deerflow.synadia.remote import LOCAL
 from cosmo_deerflow.synapse.axon import StreamingAxon
 from cosmo_deerflow.synapse.local import LocalSynapse
 
@@ -89,8 +90,11 @@ class Host:
             await host.start(synadia=synadia, neuron=checks.serves_neuron(loaded, synadia=synadia))
             yield host
 
-    async def start(self, *, synadia: bool, neuron: bool) -> None:
-        """Starts serving. All that it opens goes on the process's stack, which drains the host before closing it."""
+    async def start(self, *, synadia: bool, neuron: bool, local: bool = False) -> None:
+        """Starts serving. All that it opens goes on the process's stack, which drains the host before closing it.
+
+        `local` says that the process runs its own NATS.
+        """
         stack, settings, runtime = self.process.stack, self._settings, self.runtime
         checks.require_token_for_accounts(settings)
         if neuron:
@@ -104,7 +108,7 @@ class Host:
 
             await serve_tools(self.process, runtime.database)
         dendrites = [
-            *(await self._synadia_side() if synadia else []),
+            *(await self._synadia_side(local) if synadia else []),
             *([await self._neuron_side()] if neuron else []),
         ]
         if runtime.bucket:
@@ -166,7 +170,7 @@ class Host:
         elif self._settings.shared_memory and not self.runtime.accounts.uses_token:
             log.info("DeerFlow's long-term memory is shared: if it is on, what one caller says can reach the others")
 
-    async def _synadia_side(self) -> list[Dendrite]:
+    async def _synadia_side(self, local: bool) -> list[Dendrite]:
         """Makes the adapter and its Axon. They share a private Synapse, so that no caller's text is broadcast."""
         settings, runtime, synapse = self._settings, self.runtime, LocalSynapse()
         service = agent_service(runtime, settings, self.process.namespace)
@@ -182,6 +186,7 @@ class Host:
                 "max_runs": runtime.limiter.size,
                 "gateway_reachable": self._health.reachable,
             },
+            metadata=LOCAL if local else None,
             jobs=service,
             **settings.model_dump(include=set(AgentSettings.model_fields)),
         )

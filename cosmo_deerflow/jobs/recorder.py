@@ -90,15 +90,19 @@ class Recorder:
     async def _copy(self, gateway: Gateway, job: Job, file: PresentedFile, room: int, ended: float) -> PresentedFile:
         """A file that there is no `room` for stays in DeerFlow, with its size and ETag to know it by."""
         copy, offset, length = secrets.token_hex(12), 0, CHUNKS_AT_ONCE * CHUNK_BYTES
-        while not offset or offset < file.size:
-            if not (piece := await gateway.download(job.conversation.thread_id, file.path, offset, length)):
+        fetch = partial(gateway.download, job.conversation.thread_id, file.path, length=length)
+        piece = await fetch(0)
+        while True:
+            if not piece:
                 raise gone(file.name)
             if (offset and (piece.size, piece.etag) != (file.size, file.etag)) or 0 < ended < piece.modified:
                 raise changed(file.name)
             file = replace(file, size=piece.size, etag=piece.etag)
             if file.size > room:
                 return file
-            for start in range(0, len(piece.data), CHUNK_BYTES):
-                await self.texts.add_chunk(job, copy, offset + start, piece.data[start : start + CHUNK_BYTES])
-            offset += length
+            storing = self.texts.add_chunks(job, copy, offset, piece.data)
+            if (offset := offset + length) >= file.size:
+                await storing
+                break
+            _, piece = await asyncio.gather(storing, fetch(offset))
         return replace(file, copy=copy)

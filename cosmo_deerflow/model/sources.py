@@ -17,26 +17,30 @@ _TITLED = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _SPACED = re.compile(r"(?<=\]\(<)https?://[^<>\n]*+(?=>)", re.IGNORECASE)
-_MAY_HAVE_BLOCKS = re.compile(r"```|~~~|    |\t")
+_BLOCK_MARKS = ("```", "~~~", "    ", "\t")
 _HTML_CODE = re.compile(r"<(code|pre)\b[^<>]*+>(?:[^<]|<(?!/?\1\b))*+</\1>", re.IGNORECASE)
 _BACKTICKS = re.compile(r"((?<!\\)`+)")
 _PARAGRAPH_BREAK = re.compile(r"\n(?=[ \t]*+(?:[\n#|>]|[-*+] |\d++[.)] ))")
 _LINE_BREAK = re.compile(r"\r\n?")
-_SCHEME = re.compile("http", re.IGNORECASE)
 _MARK = "citation:"
 
 
 def citations(text: str) -> Iterator[tuple[str | None, tuple[str, ...]]]:
     """The title, if it has one, and the readings of each address."""
-    if not _SCHEME.search(text):
+    if not _may_cite(text):
         return
-    prose = _SPACED.sub(lambda url: url[0].replace(" ", "%20"), unescaped(_without_code(text)))
+    prose = "\n\n".join(filter(_may_cite, _without_code(text).split("\n\n")))  # the patterns are slow on a long text
+    prose = _SPACED.sub(lambda url: url[0].replace(" ", "%20"), unescaped(prose))
     titles = {link.end(): (link["title"] or link["text"] or "").strip() for link in _TITLED.finditer(prose)}
     for address in addresses(prose):
         title, url = titles.get(address.start, ""), address.readings[0]
         after = prose[address.start + len(url) :][: 6 + len(url)] if prose[address.start - 1] == "[" else ""
         if not after.lstrip(".…").startswith(f"]({url}"):  # else it is a link's title, and its address cut short
             yield (title[len(_MARK) :].strip() if title.lower().startswith(_MARK) else title) or None, address.readings
+
+
+def _may_cite(text: str) -> bool:
+    return "http" in text.lower()
 
 
 @functools.cache
@@ -48,7 +52,7 @@ def _block_parser() -> "MarkdownIt":
 
 def _without_code(text: str) -> str:
     text = _LINE_BREAK.sub("\n", text.removeprefix("\ufeff"))
-    if _MAY_HAVE_BLOCKS.search(text):
+    if any(mark in text for mark in _BLOCK_MARKS):
         lines = text.split("\n")
         for token in _block_parser().parse(text):
             if token.map and token.type in ("fence", "code_block"):
@@ -65,7 +69,7 @@ def _without_spans(paragraph: str) -> str:
     opener = ""
     for at, part in enumerate(parts):
         if at % 2 == 0:
-            parts[at] = " " if opener and _SCHEME.search(part) else part
+            parts[at] = " " if opener and _may_cite(part) else part
         elif part == opener:
             opener = ""
         elif not opener and last[part] > at:

@@ -75,16 +75,21 @@ class TextStore(Rows):
 
         await self.database.write(add())
 
-    async def add_chunk(self, job: Job, copy: str, start: int, data: bytes) -> None:
+    async def add_chunks(self, job: Job, copy: str, start: int, data: bytes) -> None:
         """`start` is a multiple of CHUNK_BYTES. Nothing is stored for a conversation that has been erased."""
-        where = job.conversation.thread_id
-        insert = f"INSERT INTO cosmo_chunks SELECT $5, $6, $7, $8 FROM cosmo_conversations WHERE {SERVED}"
-        await self.change(f"{insert} AND thread_id = $4", where, copy, start, job.id, data)
+
+        def add() -> Work[None]:
+            insert = f"INSERT INTO cosmo_chunks SELECT $5, $6, $7, $8 FROM cosmo_conversations WHERE {SERVED}"
+            where = *self.served, job.conversation.thread_id
+            for at in range(0, len(data), CHUNK_BYTES):
+                yield f"{insert} AND thread_id = $4", *where, copy, start + at, job.id, data[at : at + CHUNK_BYTES]
+
+        await self.database.write(add())
 
     async def read_copy(self, file: PresentedFile, offset: int, length: int) -> bytes:
         chunks = "SELECT data FROM cosmo_chunks WHERE copy = $1 AND start > $2 AND start < $3 ORDER BY start"
         rows = await self.database.read(query(chunks, file.copy, offset - CHUNK_BYTES, offset + length))
-        data = b"".join(row[0] for row in rows)[offset % CHUNK_BYTES :][:length]
+        data = b"".join(row[0] for row in rows)[offset % CHUNK_BYTES : offset % CHUNK_BYTES + length]
         if len(data) != min(length, file.size - offset):
             raise unknown_handle()  # it has been erased since
         return data

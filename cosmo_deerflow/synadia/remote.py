@@ -32,6 +32,8 @@ from cosmo_deerflow.synapse.signals import Asked, Ending, asked_in
 
 ADAPTER = {"adapter": "cosmo-deerflow"}
 """The discovery metadata of an agent that our ChunkWriter speaks for."""
+LOCAL = {"local": "true"}
+"""The same of an agent that runs its NATS for one person, so that a caller there can mean no other."""
 HEADER_BYTES = 1024  # a signature counts toward max_payload
 DISCOVERY_S = 2.0  # how long a search waits for the first matching agent
 STALL_S = 0.3  # how long it then waits for others
@@ -115,6 +117,8 @@ async def _discover(nc: Client, address: str) -> list[AgentInfo]:
                         # A full address needs no other answer; replicas that are as quick still count.
                         limit.reschedule(asyncio.get_running_loop().time() + (STALL_S if "*" in address else 0.01))
                     matches = [info for info in found if _is_at(info, address)]
+                    if matches and LOCAL.items() <= matches[-1].metadata.items():
+                        return matches[-1:]
     names = sorted(set(map(address_of, matches)))
     if len(names) > 1:
         raise BadInput(f"{address} is ambiguous. It matches: {', '.join(names)}")

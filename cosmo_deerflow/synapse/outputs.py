@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from typing import Annotated, assert_never
 
-from pydantic import BaseModel, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
 from cosmo_deerflow.model import files, json_text, questions
@@ -44,10 +45,16 @@ from cosmo_deerflow.model.results import (
 from cosmo_deerflow.model.steering import StopReason, early_note
 from cosmo_deerflow.usage import Usage
 
-_IDS, _STATUS = TypeAdapter(JobIds), TypeAdapter(JobStatus)
+_IDS = TypeAdapter(JobIds)
 
 
-class _Artifact(BaseModel):
+class _Part(BaseModel):
+    """A part of a reply. Its validator is built on first use, since a command reads few of them."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class _Artifact(_Part):
     """A file in `artifacts`."""
 
     filename: str
@@ -57,7 +64,7 @@ class _Artifact(BaseModel):
     etag: str | None = None
 
 
-class _Meta(BaseModel):
+class _Meta(_Part):
     """An output's `meta`, or a question's `context`."""
 
     title: str | None = None
@@ -81,12 +88,17 @@ class _Meta(BaseModel):
     jobs: tuple[JobInfo, ...] = ()
 
 
-class _JobFacts(BaseModel):
+class _JobFacts(_Part):
     """What an ERROR says of its job."""
 
     handle: str | None = None
     conversation: str | None = None
     usage: Usage | None = None
+
+
+@cache
+def _status() -> TypeAdapter[JobStatus]:
+    return TypeAdapter(JobStatus)
 
 
 def write_file(file: File) -> Json:
@@ -136,7 +148,7 @@ def write_result(result: Result) -> Json:
 
 
 def status_json(job: JobStatus) -> Json:
-    written: Json = _STATUS.dump_python(job, mode="json")
+    written: Json = _status().dump_python(job, mode="json")
     return written
 
 
@@ -204,7 +216,7 @@ def _read_result(request: Request, reply: Mapping[str, JsonValue], raw: Json) ->
     if isinstance(request, PlainRequest | SteerRequest | DeleteRequest):
         return Notice(text, raw)
     if isinstance(request, StatusRequest):
-        return _STATUS.validate_python(raw.get("job"))
+        return _status().validate_python(raw.get("job"))
     meta = _Meta.model_validate(raw)
     if isinstance(request, TranscriptRequest):
         return Transcript(text, meta.offset, meta.size, meta.presented)

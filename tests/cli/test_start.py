@@ -25,6 +25,7 @@ async def test_local_needs_no_set_up_lets_in_its_user_alone_and_leaves_nothing(
         url, url_file = host.wait_for(r"NATS is at (\S+)")[1], Path(host.wait_for(r"which is in (\S+)")[1])
         async with calling(private_url := url_file.read_text().strip()) as caller:
             assert (await caller.ask("@tokens 1")).answer == "w0 "
+        monkeypatch.setattr("cosmo_deerflow.synadia.remote.STALL_S", 3600)  # with no owner, it waits for no other
         async with Client.connect(nats_url=url) as client:
             assert (await client.run("@tokens 1", key="q3/acme")).text == "w0 "
         assert urlsplit(private_url).username not in host.log + str(server.cmdline())

@@ -1,6 +1,7 @@
 """How each record reads. All text of an agent or of a stored file passes through `escape_controls` here."""
 
 import shlex
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.filesize import decimal
@@ -8,7 +9,9 @@ from rich.text import Text
 
 from cosmo_deerflow.cli.terminal import records
 from cosmo_deerflow.cli.terminal.escape import escape_controls, escape_line
-from cosmo_deerflow.cli.terminal.markdown import References
+
+if TYPE_CHECKING:
+    from cosmo_deerflow.cli.terminal.markdown import References
 from cosmo_deerflow.errors import one_line
 from cosmo_deerflow.model import questions
 
@@ -70,7 +73,7 @@ def said(text: str) -> Text:
     return Text.assemble(("> ", "bold cyan"), escape_controls(text))
 
 
-def references(cited: References, sources: list[records.Source]) -> list[Text]:
+def references(cited: "References", sources: list[records.Source]) -> list[Text]:
     """All that the text cited, by the numbers that it showed, and then the other sources."""
     unseen = {cited.number(source.url, source.title) for source in sources if not source.seen}
     rows = [

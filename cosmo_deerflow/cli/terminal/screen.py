@@ -1,7 +1,8 @@
 """Records for a person: what is finished scrolls away, and what is under way is redrawn below it."""
 
 from collections.abc import Callable
-from typing import assert_never
+from functools import cached_property
+from typing import TYPE_CHECKING, assert_never
 
 from rich.console import Console, Group
 from rich.segment import SegmentLines
@@ -10,7 +11,9 @@ from rich.text import Text
 
 from cosmo_deerflow.cli.terminal import lines, records
 from cosmo_deerflow.cli.terminal.live_area import LiveArea
-from cosmo_deerflow.cli.terminal.markdown import Lines, MarkdownStream
+
+if TYPE_CHECKING:
+    from cosmo_deerflow.cli.terminal.markdown import Lines, MarkdownStream
 
 # What these do shows as the plan, a subagent or the question.
 _SHOWN_OTHERWISE = ("write_todos", "ask_clarification", "task")
@@ -33,7 +36,6 @@ class Screen:
         self._area = LiveArea(console)
         self._elapsed_s = 0.0
         self._spinner = Spinner("dots", style="cyan")
-        self._text = MarkdownStream(console)
         self._message: int | None = None
         self._tools: dict[str, records.ToolUse] = {}
         self._subagents: dict[str, records.Subagent] = {}
@@ -41,6 +43,12 @@ class Screen:
         self._last_kind = ""
         self._printed_rows = 0
         self._is_typing = False
+
+    @cached_property
+    def _text(self) -> "MarkdownStream":
+        from cosmo_deerflow.cli.terminal.markdown import MarkdownStream  # late, since a piped answer needs none
+
+        return MarkdownStream(self._console)
 
     def show(self, record: records.Record) -> None:
         was_drawn = self._area.is_drawn
@@ -91,7 +99,8 @@ class Screen:
             case records.End():
                 self.close()
                 self._print("evidence", *lines.evidence(record.evidence or []))
-                self._print("sources", *lines.references(self._text.references, record.sources or []))
+                if record.sources or self._message is not None:
+                    self._print("sources", *lines.references(self._text.references, record.sources or []))
                 self._print("end", *lines.ending(record, self._command))
             case _:
                 assert_never(record)
@@ -160,9 +169,10 @@ class Screen:
         self._plan = None
 
     def _flush_text(self) -> None:
-        self._print_text(self._text.take_all)
+        if self._message is not None:
+            self._print_text(self._text.take_all)
 
-    def _print_text(self, take: Callable[[], Lines]) -> None:
+    def _print_text(self, take: "Callable[[], Lines]") -> None:
         gap = self._gap_before_text()  # taking the lines may end their block
         if taken := take():
             self._area.erase()
@@ -170,7 +180,7 @@ class Screen:
             self._last_kind = "text"
             self._printed_rows += len(gap) + len(taken)
 
-    def _gap_before_text(self) -> Lines:
+    def _gap_before_text(self) -> "Lines":
         goes_on = self._last_kind == "text" and self._text.is_mid_block
         return [] if goes_on or not self._last_kind else [[]]
 
