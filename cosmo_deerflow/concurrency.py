@@ -7,7 +7,8 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import IntEnum
-from typing import Generic, TypeVar
+from types import TracebackType
+from typing import Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from cosmo_deerflow.errors import BridgeError, Overloaded, ShuttingDown, TimedOut
@@ -199,21 +200,45 @@ class Shutdown(IntEnum):
 
 
 class Ticket:
-    """One piece of work in flight, and the stage of a shutdown that interrupts it."""
+    """One piece of work in flight, as a context. It raises TimedOut or ShuttingDown in place of the cancellation that
+    its body saw."""
 
-    def __init__(self, work: "InFlight", timer: asyncio.Timeout, until: Shutdown) -> None:
-        self.interrupted = False
+    def __init__(self, work: "InFlight", timeout_s: float | None, until: Shutdown) -> None:
         self._work = work
-        self._timer = timer
+        self._timeout_s = timeout_s
         self._until = until
+        self._timer = None if timeout_s is None and until is Shutdown.NEVER else asyncio.timeout(timeout_s)
+        self._is_interrupted = False
+
+    async def __aenter__(self) -> Self:
+        if self._work.draining:
+            raise draining()
+        if self._timer:
+            await self._timer.__aenter__()
+        self._work.tickets.add(self)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if self._timer:
+                await self._timer.__aexit__(kind, error, trace)
+        except TimeoutError:
+            raise (shut_down() if self._is_interrupted else timed_out(self._timeout_s)) from None
+        finally:
+            self._work.tickets.discard(self)
+            if self._work.draining and not self._work.tickets:
+                self._work.idle.set()
 
     def lasts_until(self, stage: Shutdown) -> None:
+        """Sets the stage of a shutdown that interrupts the work."""
         self._until = stage
         self.check()
 
     def check(self) -> None:
-        if self._work.stage >= self._until and not self._timer.expired():
-            self.interrupted = True
+        if self._work.stage >= self._until and self._timer and not self._timer.expired():
+            self._is_interrupted = True
             self._timer.reschedule(0)
 
 
@@ -221,53 +246,27 @@ class InFlight:
     """The work in flight, which a deadline or a shutdown can interrupt."""
 
     def __init__(self) -> None:
-        self.stage = Shutdown.NONE
-        self._tickets: set[Ticket] = set()
-        self._idle = asyncio.Event()
+        self.stage, self.draining = Shutdown.NONE, False
+        self.tickets: set[Ticket] = set()
+        self.idle = asyncio.Event()
 
-    @property
-    def draining(self) -> bool:
-        return self.stage > Shutdown.NONE
-
-    @asynccontextmanager
-    async def limited(
-        self, timeout_s: float | None, until: Shutdown = Shutdown.GRACE_OVER, *, left_s: float | None = None
-    ) -> AsyncIterator[Ticket]:
-        """Raises TimedOut or ShuttingDown in place of the cancellation that the body saw.
-
-        `left_s` is what is left of a `timeout_s` that began earlier.
-        """
-        if self.draining:
-            raise draining()
-        timer = asyncio.timeout(timeout_s if left_s is None else left_s)
-        ticket = Ticket(self, timer, until)
-        try:
-            async with timer:
-                self._tickets.add(ticket)
-                yield ticket
-        except TimeoutError:
-            if not timer.expired():
-                raise
-            raise (shut_down() if ticket.interrupted else timed_out(timeout_s)) from None
-        finally:
-            self._tickets.discard(ticket)
-            if not self._tickets:
-                self._idle.set()
+    def limited(self, timeout_s: float | None, until: Shutdown = Shutdown.GRACE_OVER) -> Ticket:
+        return Ticket(self, timeout_s, until)
 
     async def drain(self, grace_s: float) -> None:
         """Refuses new work, waits for the rest, then interrupts it."""
         for stage, wait_s in (Shutdown.BEGUN, grace_s), (Shutdown.GRACE_OVER, FAREWELL_S), (Shutdown.FAREWELL_OVER, 1):
-            self.stage = max(self.stage, stage)
-            for ticket in self._tickets:
+            self.stage, self.draining = max(self.stage, stage), True
+            for ticket in self.tickets:
                 ticket.check()
-            if self._tickets:
-                self._idle.clear()
+            if self.tickets:
+                self.idle.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(wait_s):
-                        await self._idle.wait()
+                        await self.idle.wait()
 
     def reopen(self) -> None:
-        self.stage, self._idle = Shutdown.NONE, asyncio.Event()
+        self.stage, self.draining, self.idle = Shutdown.NONE, False, asyncio.Event()
 
 
 class SharedCall(Generic[T]):
@@ -306,10 +305,11 @@ class BackgroundTasks:
         return task
 
     async def close(self, grace_s: float = 0) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace_s):
-                while self._tasks and grace_s:  # a task may start another as it ends
-                    await asyncio.wait(self._tasks)
+        if self._tasks and grace_s:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace_s):
+                    while self._tasks:  # a task may start another as it ends
+                        await asyncio.wait(self._tasks)
         while tasks := list(self._tasks):
             for task in tasks:
                 task.cancel()

@@ -89,7 +89,7 @@ class ServiceNeuron(TextNeuron):
     async def _reply(self, input: Mapping[str, object], fetched: object, task: TaskContext) -> Json:
         # The adapter passes a question's handle back with its answer. An orchestrator need not.
         link = None if task.caller else QuestionLink(task.asks, task.answers, task.finalize)
-        context, earlier = replace(task.request_context(), link=link), task.sent_back(input)
+        context, earlier = task.request_context(link), task.sent_back(input)
         if earlier and not is_repairable(input, earlier):
             return earlier
         try:
@@ -138,7 +138,11 @@ def _read(input: object, fetched: object, task: TaskContext, *, is_repair: bool)
     # Every ChatReceptor user who gives no session is in the one named "default".
     if request.is_chat and task.context_ref not in (None, "default"):
         request = replace(request, conversation=request.conversation or f"chat:{task.context_ref}")
-    return request if request.reply or is_repair else replace(request, prompt=with_context(request.prompt, fetched))
+    return (
+        request
+        if request.reply or is_repair or not fetched
+        else replace(request, prompt=with_context(request.prompt, fetched))
+    )
 
 
 async def _as_chat(answer: Answer, request: RunRequest, task: TaskContext) -> Json:

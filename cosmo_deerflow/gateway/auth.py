@@ -72,7 +72,8 @@ class Login(httpx.Auth):
             self._use(cookies | ({"csrf_token": csrf.get_secret_value()} if csrf else {}))
 
     async def async_auth_flow(self, request: httpx.Request) -> Flow:
-        request.headers.update(sent := self._headers)
+        if sent := self._headers:
+            request.headers.update(sent)
         response = yield request
         if response.status_code in (401, 403):
             await response.aread()

@@ -6,7 +6,7 @@ import time
 from base64 import b64encode
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from typing import IO, TypedDict, Unpack
+from typing import IO, TypedDict, Unpack, cast
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -112,6 +112,8 @@ class _Pool:
     def __init__(self, options: GatewaySettings, transport: httpx.AsyncBaseTransport | None) -> None:
         url = httpx.URL(options.deerflow_url.get_secret_value())
         proxy = environment_proxy(url)
+        self.origin = httpx.URL(options.deerflow_origin)
+        self.prefix = self.origin.raw_path.decode().rstrip("/")
         self.reachable: bool | None = None
         self.route = ""  # for errors
         if proxy:
@@ -171,8 +173,9 @@ class Http:
         return response
 
     async def body(self, response: httpx.Response) -> AsyncIterator[bytes]:
+        """The transport has decoded it, so `aiter_bytes` would only add two generators to each read."""
         try:
-            async for data in response.aiter_bytes():
+            async for data in cast(httpx.AsyncByteStream, response.stream):
                 yield data
         except httpx.RequestError as error:
             raise self._no_answer(error) from error
@@ -187,15 +190,15 @@ class Http:
     async def _send(self, method: str, path: str, auth: httpx.Auth | None, arguments: Arguments) -> httpx.Response:
         pool, json = self._pool, arguments.get("json")
         headers = {**pool.headers, **arguments.get("headers", {})}
-        request = httpx.Request(
-            method,
-            self.origin + path,
-            content=None if json is None else to_json(json),
-            data=arguments.get("data"),
-            files=arguments.get("files"),
-            headers=headers if json is None else {**headers, "Content-Type": "application/json"},
-            extensions={"timeout": httpx.Timeout(arguments.get("timeout_s") or self.timeout_s).as_dict()},
-        )
+        # httpx takes longer to parse a URL and to work out a body's headers than the Gateway does to answer.
+        extensions = {"target": pool.prefix + path, "timeout": {"read": arguments.get("timeout_s") or self.timeout_s}}
+        if "data" in arguments or "files" in arguments:
+            form, files = arguments.get("data"), arguments.get("files")
+            request = httpx.Request(method, pool.origin, data=form, files=files, headers=headers, extensions=extensions)
+        else:
+            headers |= {} if json is None else {"Content-Type": "application/json"}
+            body = httpx.ByteStream(b"" if json is None else to_json(json))
+            request = httpx.Request(method, pool.origin, stream=body, headers=headers, extensions=extensions)
         try:
             response = await pool.client.send(request, auth=auth, stream=arguments.get("stream", False))
             if not response.is_success:

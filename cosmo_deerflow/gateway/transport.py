@@ -1,4 +1,4 @@
-"""An httpx transport on aiohttp.
+"""An httpx transport on aiohttp. A request's path is its extension `target`.
 
 httpx's own pool scans every connection for every request, and parses HTTP in Python. httpx-aiohttp
 gives no way to the socket, which batching tokens needs, and reports a request that was sent and then cut as
@@ -131,22 +131,22 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
                     limit=0, keepalive_timeout=keepalive_s, force_close=not pooled, ssl=self._tls or True
                 ),
                 cookie_jar=aiohttp.DummyCookieJar(),
-                auto_decompress=False,
                 read_bufsize=READ_BUFFER_BYTES,
                 proxy=self._proxy,
             )
         return self._sessions[pooled]
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        headers = request.headers.multi_items()
+        url, headers = request.url, request.headers.multi_items()
         timeout_s = request.extensions["timeout"]["read"]
-        in_memory = isinstance(request.stream, httpx.ByteStream)
         try:
             response = await self._session(pooled=("connection", "close") not in headers).request(
                 request.method,
-                URL(str(request.url), encoded=True),
+                URL(f"{url.scheme}://{url.netloc.decode()}{request.extensions['target']}", encoded=True),
                 headers=headers,
-                data=(request.read() or None) if in_memory else request.stream,
+                data=(b"".join(request.stream) or None)
+                if isinstance(request.stream, httpx.ByteStream)
+                else request.stream,
                 timeout=aiohttp.ClientTimeout(sock_connect=min(timeout_s, 10), sock_read=timeout_s),
                 allow_redirects=False,
             )
@@ -154,7 +154,8 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             raise _translated(error, proxied=self._proxy is not None) from error
         body = _Body(response, self._paused)
         extensions = {PAUSE: body.pause_until}
-        return httpx.Response(response.status, headers=response.raw_headers, stream=body, extensions=extensions)
+        decoded = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
+        return httpx.Response(response.status, headers=decoded, stream=body, extensions=extensions)
 
     async def aclose(self) -> None:
         while self._sessions:

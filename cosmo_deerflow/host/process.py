@@ -140,5 +140,5 @@ def serve(settings: Settings, host: Callable[[Process], Coroutine[object, object
                 asyncio.get_running_loop().add_signal_handler(number, process.stopping.set)
             await host(process)
 
-    gc.set_threshold(10_000)
+    gc.set_threshold(50_000)  # each open run holds some hundred objects, and a collection would find none of them dead
     uvloop.run(main())

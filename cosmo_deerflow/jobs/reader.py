@@ -56,7 +56,8 @@ class Verdict:
 class TurnReader:
     """One caller's reading of a job. It outlasts a change of owner, so that the caller hears nothing twice.
 
-    `emit` gets the events that the caller may see, with text only if it asked to `stream`. `watch` gets all.
+    `emit` gets the events that the caller may see, with text only if it asked to `stream`. `watch` gets all but
+    lone text.
     """
 
     def __init__(self, accounts: Accounts, settings: RunSettings, emit: Emit = ignore, *, stream: bool = False) -> None:
@@ -78,8 +79,9 @@ class TurnReader:
     def progress(self, job: Job, listed: RunInfo | None = None) -> Progress:
         """The whole job's tokens, as far as this has read or DeerFlow has `listed` them."""
         follower = self.follower if self.job and self.job.run_id == job.run_id else None
-        used = max(follower.usage if follower else Usage(), listed.usage if listed else Usage(), key=_tokens)
-        if not job.run_id or _tokens(job.run.spent + used) <= _tokens(job.total_usage):
+        used = follower.usage if follower else Usage()
+        used = max(used, listed.usage, key=_tokens) if listed else used
+        if not job.run_id or job.run.spent.total_tokens + used.total_tokens <= job.total_usage.total_tokens:
             return Progress(job.usage, job.total_usage, follower.files if follower else ())
         lead, files = (follower.lead_usage, follower.files) if follower else (Usage(), ())
         return Progress(max(job.run.lead_spent + lead, job.usage, key=_tokens), job.run.spent + used, files)
@@ -165,6 +167,10 @@ class TurnReader:
 
     async def _pass_on(self, events: Sequence[Event]) -> None:
         assert self.job
+        if (
+            len(events) == 1 and type(events[0]) is Text and not self.steps
+        ):  # nearly all reads: nothing to count or note
+            return await self.show(self.job, events)
         for event in events:
             if isinstance(event, ToolCall):
                 self.tools[event.id] = ToolUse(event.id, event.name, json.dumps(brief(event.input)))

@@ -317,7 +317,8 @@ class Runner:
                 await self.lease.update(Steer(Steering(finish=reason)))
 
     async def _check_tokens(self) -> None:
-        check_budget(self.job, self.reader.progress(self.job, self._found).total_usage)
+        if self.job.run.budget is not None:
+            check_budget(self.job, self.reader.progress(self.job, self._found).total_usage)
         with suppress(StoreFailed):
             await self.quotas.check_tokens(self.job.caller)
 

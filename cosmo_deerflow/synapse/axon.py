@@ -3,14 +3,13 @@
 import asyncio
 import hashlib
 import logging
-import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Protocol, TypedDict, Unpack, cast
 
 from cosmonapse import Axon, Dendrite, Directed, Signal, SignalType
 from cosmonapse.axon import ContextFetcher, OutputParser
-from cosmonapse.envelope import discover_signal, new_event_id, task_signal
+from cosmonapse.envelope import discover_signal, task_signal
 from cosmonapse.glia import Direction, Glia, RepairPolicy, mark_exempt
 from cosmonapse.synapse.base import Subscription
 from pydantic import ValidationError
@@ -26,7 +25,7 @@ from cosmo_deerflow.synapse.concurrent import ConcurrentSynapse
 from cosmo_deerflow.synapse.context import CURRENT, Origin, SynadiaMeta, TaskContext
 from cosmo_deerflow.synapse.outputs import write_error
 from cosmo_deerflow.synapse.registry import census, claim_in, registers, subject
-from cosmo_deerflow.synapse.signals import SignalWriter
+from cosmo_deerflow.synapse.signals import SignalWriter, random_event_id
 from cosmo_deerflow.synapse.sizes import limit_of
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 CENSUS_S = 0.3
 PATIENT_CENSUS_S = 3  # how long a busy replica gets to answer, before we take back work that we can only fail
 _ERROR_FACTS = ("handle", "conversation", "usage", "rest")
-_RANDOM_CHARS = 16  # the length of a ULID's random part
 _SEAL_CHARS = 6
 
 
@@ -268,7 +266,7 @@ class StreamingAxon(Axon):
             context_ref=task.payload.get("context_ref"),
             finalize=bool(task.payload.get("finalize")),
             answers=answers,
-            asks=self._new_question_id(),
+            asks=self._sealed(random_event_id()),
             stop_reason=lambda: (stop := synapse.stops.get(task.trace_id)) and stop.payload.get("reason"),
         )
         token = CURRENT.set(context)
@@ -320,10 +318,6 @@ class StreamingAxon(Axon):
         if not self._private:
             caller.sender = None
         return caller
-
-    def _new_question_id(self) -> str:
-        """A sealed id with a new random part: ULIDs of one millisecond differ only where the seal overwrites them."""
-        return self._sealed(new_event_id()[:-_RANDOM_CHARS] + secrets.token_hex(_RANDOM_CHARS // 2).upper())
 
     def _sealed(self, event_id: str) -> str:
         """The id with a last few characters by which any replica knows it for one of our questions."""

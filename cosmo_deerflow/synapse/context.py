@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from cosmo_deerflow.errors import BadInput, BridgeError
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Emit, ignore
 from cosmo_deerflow.model.json_object import Json
-from cosmo_deerflow.model.requests import MAX_PROMPT_CHARS, Caller, RequestContext
+from cosmo_deerflow.model.requests import MAX_PROMPT_CHARS, Caller, QuestionLink, RequestContext
 from cosmo_deerflow.model.tool_calls import Chain
 from cosmo_deerflow.synapse.sizes import UNLIMITED, SizeLimit
 
@@ -100,7 +100,7 @@ class TaskContext:
     def sender(self) -> str:
         return (self.caller and self.caller.sender) or ""
 
-    def request_context(self) -> RequestContext:
+    def request_context(self, link: QuestionLink | None = None) -> RequestContext:
         """The part of this TASK's context that the job service needs."""
         meta, room = self.caller, max(self.size.room("") * 3 // 4 - 1024, 1)
         origin, traces = self.origin, (step for step in (meta.via if meta else ()) if step.startswith("trc_"))
@@ -110,6 +110,7 @@ class TaskContext:
             caller=Caller(self.sender, anonymous=not self.sender, private=meta.private) if meta else Caller(),
             trace_id=self.trace_id,
             emit=self.emit,
+            link=link,
             file_bytes=min(room, (meta and meta.max_file_bytes) or room),
             reply_bytes=room,
             text_chars=max(self.size.text_chars - 500, 1),

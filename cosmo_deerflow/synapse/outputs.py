@@ -172,7 +172,7 @@ def _job_line(job: JobInfo) -> str:
 
 
 def _write_answer(answer: Answer) -> Json:
-    meta: Json = asdict(answer.ids) | {
+    meta: Json = _IDS.dump_python(answer.ids) | {
         "title": answer.title,
         "stop_reason": answer.stop_reason,
         "tool_errors": list(answer.tool_errors),

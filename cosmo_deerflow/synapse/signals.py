@@ -6,11 +6,13 @@ cosmonapse has types for plans and tools. Everything else is a CONTEXT_SYNC whos
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 
 from cosmonapse import Dendrite, Directed, Signal, SignalType
 from cosmonapse.dendrite import TraceLimitExceeded
+from cosmonapse.envelope import new_event_id
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from cosmo_deerflow.concurrency import BackgroundTasks
@@ -26,6 +28,8 @@ from cosmo_deerflow.usage import Usage
 
 log = logging.getLogger(__name__)
 
+_RANDOM_CHARS = 16  # the length of a ULID's random part
+_COUNT_CHARS = 6
 _UNSTATED = "failed"  # the `error` of a tool whose output callers may not see
 _KINDS: dict[str, type[Event]] = {
     "queued": events.Queued,
@@ -76,8 +80,15 @@ def context_of(asked: Asked) -> Json:
     return context if isinstance(context := asked.payload.get("context"), dict) else {}
 
 
+def random_event_id() -> str:
+    """An id whose end may be written over. cosmonapse's ids of one millisecond differ only there."""
+    return new_event_id()[:-_RANDOM_CHARS] + secrets.token_hex(_RANDOM_CHARS // 2).upper()
+
+
 def to_payload(event: Event) -> tuple[SignalType, Json]:
     match event:
+        case events.Text(delta):  # nearly all are
+            return SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "text", "delta": delta}}
         case Plan(steps):
             return SignalType.PLAN, {"steps": list(steps)}
         case ToolCall(call_id, name, args):
@@ -102,6 +113,8 @@ def to_event(signal: Signal) -> Event | None:
     """The event in any Neuron's signal, if it holds one."""
     payload = signal.payload
     match signal.type, payload:
+        case SignalType.CONTEXT_SYNC, {"snapshot": {"kind": "text", "delta": str(delta)}}:
+            return events.Text(delta)
         case SignalType.CONTEXT_SYNC, {"snapshot": {"kind": str(kind)} as snapshot}:
             try:
                 return _from_snapshot(kind, snapshot)
@@ -140,6 +153,7 @@ class SignalWriter:
         self._size = size
         self._guarded = guarded
         self._seq = 0
+        self._id_start = random_event_id()[:-_COUNT_CHARS]  # its signals count on from it, since a ULID is slow to make
         self._calls: dict[str, str] = {}  # the id of each TOOL_CALL that awaits its result
         self._open = True
         self._tasks = BackgroundTasks()
@@ -181,7 +195,15 @@ class SignalWriter:
     async def _send(self, event: Event) -> None:
         signal_type, payload = to_payload(event)
         self._seq += 1
-        signal = self._task.reply(signal_type, payload, self._directed, {"seq": self._seq - 1})
+        signal = Signal(
+            id=f"{self._id_start}{self._seq:0{_COUNT_CHARS}X}",
+            type=signal_type,
+            trace_id=self._task.trace_id,
+            parent_id=self._task.id,
+            payload=payload,
+            directed=self._directed,
+            meta={"seq": self._seq - 1},
+        )
         if isinstance(event, ToolCall):
             self._calls[event.id] = signal.id
         elif isinstance(event, ToolResult):

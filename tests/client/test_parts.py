@@ -186,3 +186,16 @@ def test_a_citation_shows_as_one_number_however_it_is_cut_and_however_often_it_c
 def test_addresses_in_tables_and_images_are_shown_whole():
     text = "".join(rendered([f"| a |\n|---|\n| http://{'x' * 200} |\n\n![chart](http://example.com/c.png)"]))
     assert "x" * 200 in text.replace(" ", "") and "http://example.com/c.png" in text
+
+
+@pytest.mark.parametrize("lengths", [[7], [7, 3], [2, 9, 5]], ids=str)
+async def test_a_file_is_whole_although_replicas_give_pieces_of_other_lengths(lengths):
+    content, turns = bytes(range(200)), itertools.cycle(lengths)
+
+    async def fetch(name, offset):
+        length = next(turns)
+        await asyncio.sleep(0.001 * (offset % 3))
+        return File(name, len(content), content[offset : offset + length], offset)
+
+    tasks = asyncio.all_tasks()
+    assert (await ResultFile.of(File("a", len(content)), fetch).read(), asyncio.all_tasks()) == (content, tasks)

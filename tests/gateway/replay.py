@@ -28,7 +28,7 @@ class Replay:
         self.follower = Follower(self.gateway, "t", self.run["run_id"], self._recall, self._emit)
 
     def answer(self, request):
-        path = request.url.path
+        path = request.extensions["target"].partition("?")[0]
         if path.endswith(("/stream", "/join")) and self.connections:
             headers = {"content-type": "text/event-stream"}
             return httpx.Response(200, headers=headers, content=_reads(self.connections.pop(0)))

@@ -32,3 +32,12 @@ def test_the_stores_benchmark_prints_its_figures(new_store):
     flags = ["--rounds", "1", "--jobs", "100", "--job-stores", new_store(), new_store()]
     run = subprocess.run([sys.executable, "-m", "benchmarks.store", *flags], cwd=ROOT, capture_output=True, text=True)
     assert "| An adoption |" in run.stdout, run.stderr
+
+
+@pytest.mark.slow
+def test_the_features_benchmark_checks_and_times_each_interface():
+    flags = ["--rounds", "1", "--only", "evidence", "--only", "tool call"]
+    run = subprocess.run(
+        [sys.executable, "-m", "benchmarks.features", *flags], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (run.returncode, [row.count("|") for row in run.stdout.splitlines()]) == (0, [7] * 6), run.stderr

@@ -1,12 +1,15 @@
 """The Gateway's endpoints, and the way to them."""
 
 import asyncio
+import gzip
 import io
 import secrets
 from contextlib import aclosing
 
 import httpx
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -90,7 +93,7 @@ async def test_a_user_has_the_token_and_never_the_logins_cookies():
 
     def answer(request):
         requests.append(dict(request.headers))
-        if "login" in request.url.path:
+        if "login" in request.extensions["target"]:
             return httpx.Response(200, headers={"Set-Cookie": "access_token=jwt; Path=/"})
         is_in = "jwt" in request.headers.get("cookie", "") or request.headers.get("x-deerflow-owner-user-id") == "ann"
         return httpx.Response(200 if is_in else 401, json={"models": []})
@@ -255,3 +258,18 @@ async def test_steady_tokens_come_in_fewer_events_and_leave_the_connection_usabl
         outcome = await Follower(client, thread_id, stream.run_id, None, emit).follow(stream)
         assert await client.models()
     assert outcome.answer == "".join(texts) == words(60) and len(texts) < 45
+
+
+async def test_a_proxy_that_compresses_although_it_was_asked_not_to_is_understood():
+    async def answer(request):
+        is_stream = request.path.endswith("/stream")
+        body = b"event: end\n\n" if is_stream else b'{"models": [{"name": "m"}]}'
+        kind = "text/event-stream" if is_stream else "application/json"
+        return web.Response(body=gzip.compress(body), content_type=kind, headers={"Content-Encoding": "gzip"})
+
+    (app := web.Application()).add_routes([web.route("*", "/behind/api/{path:.*}", answer)])
+    async with TestServer(app, host="127.0.0.1") as server:
+        async with aclosing(Gateway(GatewaySettings(deerflow_url=str(server.make_url("/behind"))))) as client:
+            assert [model.name for model in await client.models()] == ["m"]
+            async with aclosing(await client.start_run("t", {})) as stream:
+                assert [data async for data in stream.body] == [b"event: end\n\n"]

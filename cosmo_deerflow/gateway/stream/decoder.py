@@ -53,16 +53,13 @@ class UsageCounter:
 
     def __init__(self, run_id: str) -> None:
         self.listed = Usage()  # by the Gateway, with its own model calls
+        self.lead = Usage()
         self.context = Context()
         self._run_id = run_id
         self._task_contexts: dict[str, Context] = {}
         self._lead: dict[object, Usage] = {}  # by message
         self._subagents: dict[str, Usage] = {}  # by task
         self._included: set[str | None] = set()  # tasks whose tokens are in those of a stored message
-
-    @property
-    def lead(self) -> Usage:
-        return sum(self._lead.values(), Usage())
 
     @property
     def lead_calls(self) -> list[Usage]:
@@ -74,8 +71,9 @@ class UsageCounter:
         return max(self.listed, sum(subagents, self.lead), key=_total)
 
     def add_call(self, message: Message, usage: Usage | None) -> None:
-        if usage:
-            self._lead.setdefault(message.id or object(), usage)
+        if usage and message.id not in self._lead:
+            self._lead[message.id or object()] = usage
+            self.lead += usage
 
     def add_task(self, event: TaskEvent) -> None:
         known, step = self._subagents.get(event.task_id, Usage()), None
