@@ -53,7 +53,10 @@ def test_the_commands_of_a_shell_sample_parse(code, tmp_path, monkeypatch):
     for name, *args in (shlex.split(line, comments=True) for line in lines):
         for named_file in (arg for arg in args if re.fullmatch(r"[\w-]+\.[a-z]+", arg)):
             (tmp_path / named_file).touch()
-        assert group.get_command(None, name).make_context(name, args).params
+        command = group.get_command(None, name)
+        if name == "callers":
+            command, args = command.commands[args[0]], args[1:]
+        assert command.make_context(name, args).params
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -95,6 +95,9 @@ class NatsConnection:
 
     def _explained(self, errors: list[Exception]) -> LoginFailed | Unreachable:
         if any("authorization" in str(error).lower() for error in errors):
+            if self.signer:
+                refused = f"NATS at {self.servers} rejected the credentials, with the key {self.signer.public_key}"
+                return LoginFailed(refused).then("Ask its operator to list that key, and to reload NATS")
             return LoginFailed(f"NATS at {self.servers} rejected the credentials: check nats_url or nats_creds").then(
                 "`start --local` lets in only the OS user who runs it" if "//127.0.0.1:" in self.servers else ""
             )

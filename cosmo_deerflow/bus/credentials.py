@@ -20,6 +20,7 @@ from cosmo_deerflow.errors import BadSetting, first_problem, quoted
 from cosmo_deerflow.settings.common import NatsSettings
 from cosmo_deerflow.settings.secret_files import with_local_token
 
+MAX_SEED_FILE_CHARS = 4096
 # These say nothing of how to connect, or concern only the advisories that the NATS CLI watches.
 _COSMETIC_FIELDS = frozenset({"name", "description", "color_scheme", "jetstream_event_prefix"})
 
@@ -62,10 +63,16 @@ class Credentials:
 
 
 def credentials_for(settings: NatsSettings) -> Credentials:
-    """`nats_creds` and `nats_ca_file` replace only their own part of a context."""
+    """`nats_creds`, `nats_nkey` and `nats_ca_file` replace only their own part of a context."""
+    if settings.nats_nkey:
+        if settings.nats_creds:
+            raise BadSetting("Set nats_creds or nats_nkey, and not both")
+        public_key_in(settings.nats_nkey)  # its error names the file, where the one below would blame the URL
     url = None if settings.nats_context else settings.nats_url
     try:
         context = _Context(url=url.get_secret_value()) if url else _read_context(settings.nats_context or "current")
+        if settings.nats_nkey:
+            context = context.model_copy(update={"nkey": str(settings.nats_nkey), "creds": "", "user_seed": ""})
         found = _login(context, settings.nats_creds)
     except (NatsAgentError, OSError, ValueError) as error:
         if url and not (settings.nats_creds and "creds" in str(error)):  # the SDK's text may quote the URL
@@ -86,6 +93,19 @@ def credentials_for(settings: NatsSettings) -> Credentials:
         connect=found.connect | {name: value for name, value in extras.items() if value},
         jetstream={name: value for name, value in jetstream.items() if value},
     )
+
+
+def public_key_in(seed_file: Path) -> str:
+    """The public key of the user NKey whose seed is in that file."""
+    try:
+        with seed_file.open(encoding="utf-8") as file:
+            return signer_from_seed(file.read(MAX_SEED_FILE_CHARS).strip()).public_key
+    except OSError as error:
+        # The name may be the seed itself, given in place of its file.
+        name = re.sub(r"S[A-Z2-7]{57}", "[SEED]", str(seed_file))
+        raise BadSetting(f"The NKey file {name} cannot be read: {error.strerror}") from None
+    except (NatsAgentError, ValueError):
+        raise BadSetting(f"{seed_file} must hold the seed of a user NKey: 58 characters that begin with SU") from None
 
 
 def _read_context(selector: str) -> _Context:

@@ -14,7 +14,7 @@ from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.cli.flags import setting_flags, settings_from
 from cosmo_deerflow.errors import BadSetting, BridgeError, Forbidden, LoginFailed, Unreachable, quoted
 from cosmo_deerflow.gateway.http import HttpStatusError
-from cosmo_deerflow.host import checks
+from cosmo_deerflow.host import checks, nats_accounts
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.settings.agent import require_owner
@@ -105,7 +105,8 @@ def _model_problem(wanted: str | None, models: list[str]) -> str | None:
 
 
 async def examine(flags: Mapping[str, object], synadia: bool = True) -> Report:
-    report = Report(config={"config_file": str(config_path(str(flags["config_file"] or "")))})
+    config_file = config_path(str(flags["config_file"] or ""))
+    report = Report(config={"config_file": str(config_file)})
     try:
         settings = settings_from(flags)
         report.config |= settings.redacted()
@@ -118,6 +119,8 @@ async def examine(flags: Mapping[str, object], synadia: bool = True) -> Report:
                 report.config["prompt_subject"] = f"agents.prompt.{settings.address}"
             except BadSetting as error:
                 report.note("owner_configured", error)
+            if (accounts := nats_accounts.path_beside(config_file)).exists():
+                report.note("nats_accounts", nats_accounts.problem(accounts, settings))
         neuron = checks.serves_neuron(settings, synadia=synadia)
         async with AsyncExitStack() as stack:
             process, timeout_s = Process(settings, stack), min(settings.deerflow_timeout_s, TIMEOUT_S)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import click
 from pydantic import SecretStr
 
-from cosmo_deerflow.settings.loading import DEFAULT_CONFIG_FILE, TABLES, Settings, load_settings
+from cosmo_deerflow.settings.loading import CONFIG_VARIABLE, DEFAULT_CONFIG_FILE, TABLES, Settings, load_settings
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -36,7 +36,7 @@ def setting_flags(names: Iterable[str] = Settings.model_fields, /, **helps: str)
             else:
                 option = click.option(flag, metavar="VALUE", help=_help(name, helps.get(name)))
             command = option(command)
-        described = f"TOML file of settings. Default: {DEFAULT_CONFIG_FILE}."
+        described = f"TOML file of settings. Default: ${CONFIG_VARIABLE}, or {DEFAULT_CONFIG_FILE}."
         return click.option("--config-file", type=click.Path(path_type=Path), help=described)(command)
 
     return decorate

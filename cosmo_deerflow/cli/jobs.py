@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -22,7 +22,7 @@ from cosmo_deerflow.client.nats import NatsTransport
 from cosmo_deerflow.client.transport import checked
 from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.requests import DEFAULT_PAGE, MAX_OFFSET, MAX_PAGE, JobRef, ListRequest
-from cosmo_deerflow.model.results import JobState
+from cosmo_deerflow.model.results import JobState, JobStatus
 from cosmo_deerflow.synadia.commands import job_ref
 from cosmo_deerflow.synapse.outputs import status_json, status_text
 
@@ -41,6 +41,13 @@ def _with_peer(flags: dict[str, Any], work: Callable[[Peer], Awaitable[R]]) -> R
 
     logging.basicConfig(format="warning: %(message)s")
     return asyncio.run(run())
+
+
+async def _status(peer: Peer, ref: JobRef) -> JobStatus:
+    """The job's status, with its key as the user typed it. Of an unsigned key the host knows only what was derived."""
+    status = await peer.job(ref).status()
+    entry = peer.history.find(status.handle) if status.key and not (ref.key or peer.agent.sender) else None
+    return replace(status, key=ref.key or (entry and entry.key) or status.key)
 
 
 @click.group(invoke_without_command=True)
@@ -85,7 +92,7 @@ def jobs(context: click.Context, /, as_json: bool, stop: str | None, **flags: An
 @click.pass_obj
 def show(earlier: dict[str, Any], /, job: str, as_json: bool, **flags: Any) -> None:
     """Show a job's state, error, question, tokens, files and tool calls."""
-    status = _with_peer(flags, lambda peer: peer.job(job_ref(job)).status())
+    status = _with_peer(flags, lambda peer: _status(peer, job_ref(job)))
     is_json = as_json or earlier["as_json"]
     write_stdout(json_line(status_json(status)) if is_json else f"{escape_controls(status_text(status))}\n".encode())
 

@@ -13,6 +13,9 @@ COMMANDS = {
     "start": "Serve DeerFlow as a Synadia agent, a Neuron or both.",
     "doctor": "Check the settings, and all that a host needs.",
     "configure": "Print the config file's path.",
+    "callers": "Add or remove a caller, or replace a caller's key.",
+    "backup": "Copy the job store to a file.",
+    "restore": "Fill an empty job store from a backup or another store.",
     "import": "Bring the jobs that DeerFlow holds into the job store.",
     "usage": "Show the tokens that each caller has spent.",
     "erase": "Erase a caller's conversations and memory.",
@@ -25,6 +28,7 @@ COMMANDS = {
     "attach": "Host a Synadia agent as a Neuron.",
     "tools": "Serve your agents to DeerFlow as tools.",
     "init": "Add DeerFlow to a `cosmo init` project.",
+    "nkey": "Make a key for NATS, and a context that uses it.",
     "secret": "Make the secret for an unsigned caller's keys.",
 }
 """Their lines in `--help` stand here, since to import them all takes a second."""

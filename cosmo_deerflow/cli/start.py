@@ -63,7 +63,7 @@ def start(synadia: bool, local: bool, **flags: object) -> None:
             url = await process.stack.enter_async_context(local_nats(NATS_PORT, store=store, token=token))
             url_file = process.stack.enter_context(published_url(url))
             settings.nats_url = SecretStr(shown(url))
-            settings.nats_context = settings.nats_creds = settings.nats_ca_file = None
+            settings.nats_context = settings.nats_creds = settings.nats_nkey = settings.nats_ca_file = None
             log.info("NATS is at %s and keeps its streams in %s", shown(url), store)
             log.info("stock tools need its URL with the token, which is in %s", url_file)
         await Host(process).start(synadia=synadia, neuron=serves_neuron(settings, synadia=synadia))

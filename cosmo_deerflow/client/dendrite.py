@@ -30,7 +30,9 @@ def _sending() -> Iterator[None]:
     try:
         yield
     except DendriteProtocolError as error:
-        raise BadSetting(f"Client.on needs an orchestrator Dendrite: {error}") from None
+        raise BadSetting(f"Client.on needs an orchestrator Dendrite: {error}").then(
+            'Make the Dendrite without role="worker": it can still host Axons'
+        ) from None
     except (OSError, RuntimeError, AssertionError, nats_errors.Error) as error:  # the Synapse is closed
         raise Unreachable(f"The Dendrite's Synapse took no signal: {error}") from None
 

@@ -80,7 +80,7 @@ class Quotas:
         if named and named.daily_tokens and (used := (await self._store.standing(caller))[1]) >= named.daily_tokens:
             raise BudgetExceeded(
                 f"You have used {used} tokens today, and your daily_tokens are {named.daily_tokens}: wait for "
-                f"00:00 UTC, or ask the operator to raise them for the key {caller.sender}"
+                f"00:00 UTC, or ask the operator to raise them for the key {named.key}"
             )
 
 

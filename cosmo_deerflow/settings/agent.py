@@ -1,8 +1,9 @@
 """The settings of a Synadia agent."""
 
 import re
+from typing import Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.settings.common import USER_KEY, HostSettings, Names
@@ -72,10 +73,23 @@ class AgentSettings(HostSettings):
             raise ValueError("must be public user NKeys: 56 characters that begin with U")
         return senders
 
+    @model_validator(mode="after")
+    def _no_replaced_key_may_call(self) -> Self:
+        for name, caller in self.callers.items():
+            if caller.identity != caller.key and caller.identity in (self.allowed_senders or ()):
+                raise ValueError(f"allowed_senders: it has the replaced key of {name}, so take that out")
+        return self
+
+    @property
+    def identities(self) -> dict[str, str]:
+        """For each NKey that may call, the sender that it counts as. If there is none, anyone may call."""
+        unnamed = {key: key for key in self.allowed_senders or ()}
+        return unnamed | {caller.key: caller.identity for caller in self.callers.values()}
+
     @property
     def listed_senders(self) -> set[str]:
-        """The NKeys that may call. If there is none, anyone may."""
-        return {*(caller.key for caller in self.callers.values()), *(self.allowed_senders or ())}
+        """The senders that may call, as their jobs name them."""
+        return set(self.identities.values())
 
     @property
     def address(self) -> str:

@@ -47,6 +47,7 @@ class NatsSettings(BaseModel):
         None, description="NATS server, or several with commas; may hold a token or user:password."
     )
     nats_creds: Path | None = Field(None, description="NATS credentials file.")
+    nats_nkey: Path | None = Field(None, description="File with the seed of a NATS user NKey.")
     nats_ca_file: Path | None = Field(None, description="PEM file of the CA that signed the NATS server.")
 
 
@@ -56,14 +57,22 @@ class NamedCaller(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     key: str
+    first_key: str | None = None
     deerflow_user: str | None = None
     max_runs: int | None = Field(None, ge=1)
     daily_tokens: int | None = Field(None, ge=1)
     operator: bool = False
 
-    @field_validator("key")
+    @property
+    def identity(self) -> str:
+        """The NKey that the caller's jobs, limits and memory are kept under. It outlasts a change of `key`."""
+        return self.first_key or self.key
+
+    @field_validator("key", "first_key")
     @classmethod
-    def _is_user_key(cls, key: str) -> str:
+    def _is_user_key(cls, key: str | None) -> str | None:
+        if key is None:
+            return None
         if not re.fullmatch(USER_KEY, key.upper()):
             seed = "; this is a seed, which only the caller may know" if key.upper().startswith("SU") else ""
             raise ValueError(f"must be a public user NKey: 56 characters that begin with U{seed}")
@@ -107,6 +116,8 @@ class HostSettings(BaseModel):
                 raise ValueError(f"the name {name} stands for callers who have none: choose another")
             if (other := by_name.setdefault(name.casefold(), name)) != name:
                 raise ValueError(f"{other} and {name} differ only in letter case")
-            if (other := by_key.setdefault(caller.key, name)) != name:
-                raise ValueError(f"{other} and {name} have the same key")
+            for key in (caller.key, caller.identity):
+                if (other := by_key.setdefault(key, name)) != name:
+                    was_replaced = key in (caller.first_key, callers[other].first_key)
+                    raise ValueError(f"{other} and {name} have the same key" + ", or had it first" * was_replaced)
         return callers

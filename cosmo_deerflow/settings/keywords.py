@@ -12,6 +12,7 @@ class CallerKeywords(TypedDict, total=False):
     """One entry of `callers`."""
 
     key: Required[str]
+    first_key: str | None
     deerflow_user: str | None
     max_runs: int | None
     daily_tokens: int | None
@@ -24,6 +25,7 @@ class NatsKeywords(TypedDict, total=False):
     nats_context: str | None
     nats_url: str | None
     nats_creds: str | Path | None
+    nats_nkey: str | Path | None
     nats_ca_file: str | Path | None
 
 

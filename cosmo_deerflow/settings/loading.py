@@ -35,6 +35,7 @@ CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 CALLER_NAMES = "give a name under [callers], a public NKey, `workflow` or `unsigned`"
 ENV_PREFIX = "COSMO_DEERFLOW_"
+CONFIG_VARIABLE = f"{ENV_PREFIX}CONFIG_FILE"
 # The names that Synadia's channels read. Ours comes first, then these in order.
 OTHER_ENV_NAMES = {
     "agent": ("NATS_AGENT_TOKEN", "DEERFLOW_NATS_AGENT"),
@@ -92,7 +93,7 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
     def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
         return value if cls.model_fields[str(info.field_name)].annotation is bool else refuse_bool(value)
 
-    @field_validator("nats_creds", "nats_ca_file", "deerflow_ca_file")
+    @field_validator("nats_creds", "nats_nkey", "nats_ca_file", "deerflow_ca_file")
     @classmethod
     def _from_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
@@ -108,9 +109,11 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
 
     def caller_named(self, name: str) -> Caller | None:
         """The caller with that name or NKey, in any letter case. CALLER_NAMES says which names there are."""
-        known = {name.casefold(): Caller(caller.key) for name, caller in self.callers.items()}
+        if re.fullmatch(USER_KEY, key := name.upper()):
+            return Caller(self.identities.get(key, key))
+        known = {name.casefold(): Caller(caller.identity) for name, caller in self.callers.items()}
         known |= {caller.label: caller for caller in (Caller(), Caller(anonymous=True))}
-        return Caller(name.upper()) if re.fullmatch(USER_KEY, name.upper()) else known.get(name.casefold())
+        return known.get(name.casefold())
 
     @property
     def required_tools(self) -> set[str]:
@@ -147,7 +150,11 @@ def default_job_store(settings: RunSettings) -> str:
 
 
 def config_path(config_file: str | Path | None = None) -> Path:
-    return Path(config_file or DEFAULT_CONFIG_FILE).expanduser()
+    return Path(config_file or _named_config() or DEFAULT_CONFIG_FILE).expanduser()
+
+
+def _named_config() -> str:
+    return os.environ.get(CONFIG_VARIABLE, "").strip()
 
 
 def load_settings(given: Mapping[str, object] | None = None, config_file: str | Path | None = None) -> Settings:
@@ -155,7 +162,7 @@ def load_settings(given: Mapping[str, object] | None = None, config_file: str | 
     check_keywords(given or {})
     merged: Layer = {}
     layers = [
-        _from_file(config_path(config_file), must_exist=config_file is not None),
+        _from_file(config_path(config_file), must_exist=config_file is not None or bool(_named_config())),
         _from_environment(),
         {name: (value, "") for name, value in (given or {}).items()},
     ]

@@ -9,7 +9,7 @@ from cosmo_deerflow.settings.runs import SQLITE, RunSettings
 from cosmo_deerflow.store.database import Database
 from cosmo_deerflow.store.sqlite import MEMORY, Sqlite
 
-__all__ = ["Database", "database_for", "is_shared"]
+__all__ = ["Database", "database_at", "database_for", "is_shared", "store_url"]
 
 
 def is_shared(settings: RunSettings) -> bool:
@@ -23,7 +23,14 @@ def database_for(settings: RunSettings) -> Database:
         raise BadSetting("job_queue needs job_store to be set, since a waiting job exists only there").then(
             "Name a file on a disk that is kept, as in sqlite:////var/lib/cosmo-deerflow/jobs.db, or PostgreSQL"
         )
-    url = settings.job_store.get_secret_value() if settings.job_store else default_job_store(settings)
+    return database_at(store_url(settings))
+
+
+def store_url(settings: RunSettings) -> str:
+    return settings.job_store.get_secret_value() if settings.job_store else default_job_store(settings)
+
+
+def database_at(url: str) -> Database:
     if url.startswith(SQLITE):
         path = url.removeprefix(SQLITE)
         return Sqlite(path if path == MEMORY else str(Path(path).expanduser().absolute()))

@@ -11,6 +11,7 @@ from cosmo_deerflow.store import database
 from cosmo_deerflow.store.database import Conflict, Database, Effort, Row, T, Work
 
 POOL_SIZE = 8
+APPLICATION = "cosmo-deerflow"  # by this name, a copy of the store finds the hosts that use it
 _SCHEMA_LOCK = 0x636F736D6F  # any number that all hosts agree on
 # The classes of SQLSTATE that may pass: the connection, a rollback, resources, locks, a shutdown, the disk.
 _PASSING = ("08", "25P03", "40", "53", "55", "57", "58")
@@ -64,8 +65,9 @@ class Postgres(Database):
         if (loop := asyncio.get_running_loop()) not in self._pools:
             limit_ms = str(int(database.TIMEOUT_S * 1000))  # a host that is paused must not keep its locks
             limits = {"idle_in_transaction_session_timeout": limit_ms, "lock_timeout": f"{limit_ms}ms"}
+            session = limits | {"application_name": APPLICATION}
             pool = asyncpg.create_pool(
-                self._url, min_size=0, max_size=POOL_SIZE, reset=_keep_session, server_settings=limits
+                self._url, min_size=0, max_size=POOL_SIZE, reset=_keep_session, server_settings=session
             )
             self._pools = {loop: pool}
         return await self._pools[loop]

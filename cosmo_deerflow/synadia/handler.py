@@ -50,8 +50,8 @@ class PromptHandler:
         self.settings = settings
         self.translator = translator
         self.on_failure: list[Callable[[str, str], None]] = []
-        self.names = {caller.key: name for name, caller in settings.callers.items()}
-        self.listed = settings.listed_senders
+        self.names = {caller.identity: name for name, caller in settings.callers.items()}
+        self.listed = settings.identities
         runs, queue = settings.max_runs, settings.max_queue
         self.slots = Limiter(runs + queue + SPARE_PROMPTS, 1024, "prompts") if neuron.is_local else Limiter(runs, queue)
         self.errands = Limiter(MAX_ERRANDS, SPARE_PROMPTS, "requests")
@@ -144,6 +144,7 @@ class PromptExecution:
             raise Forbidden(f"The sender {sender} may not call {settings.address}").then(
                 "Ask its operator to list that key, under [callers.NAME] or in allowed_senders"
             )
+        self._sender = sender = sender and handler.listed.get(sender, sender)  # a new key counts as the one it replaced
         envelope = request.take_envelope()
         if not envelope.prompt.strip():
             raise BadInput("The prompt is empty")

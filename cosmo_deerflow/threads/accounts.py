@@ -34,7 +34,7 @@ class Accounts:
         self._is_identified = not (settings.deerflow_token or settings.deerflow_cookie)
         self._gateway = gateway
         self._settings = settings
-        self._named = {caller.key: (name, caller) for name, caller in settings.callers.items()}
+        self._named = {caller.identity: (name, caller) for name, caller in settings.callers.items()}
         self._locks = NamedLocks()
         self._refusal: BridgeError | None = None  # of the token, at its last proof
         self._proof_until = 0.0

@@ -1,6 +1,7 @@
 """Puts the server's entry and the interceptor into a checkout of DeerFlow."""
 
 import json
+import os
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ MODULE = "cosmo_deerflow_interceptor"
 BUILDER = f"{MODULE}:build"
 MARK = "Cosmo-Interceptor"  # a header of the entry, since DeerFlow's API shows those and not its interceptors
 HOW_TO_INSTALL = "Run `cosmo-deerflow tools --install DEERFLOW_DIR`, and restart DeerFlow or rebuild its image"
+CONFIG_VARIABLE = "DEER_FLOW_EXTENSIONS_CONFIG_PATH"
 _CONFIG_NAMES = ("extensions_config.json", "mcp_config.json")
 
 
@@ -37,7 +39,8 @@ def install(checkout: Path, settings: ToolServerSettings) -> list[Path]:
         raise BadSetting(f"{checkout} is no checkout of DeerFlow: it has no backend/app/gateway")
     module, changed = _module(checkout), list[Path]()
     try:
-        merged = {path: _merged(path, settings) for path in _configs(checkout)}
+        named = _named_config(checkout)
+        merged = {path: _merged(path, settings) for path in ([named] if named else _configs(checkout))}
         if not (module.exists() and module.read_text("utf-8", "replace") == interceptor_source()):
             module.write_text(interceptor_source(), "utf-8")
             changed.append(module)
@@ -47,8 +50,10 @@ def install(checkout: Path, settings: ToolServerSettings) -> list[Path]:
                 path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
                 changed.append(path)
         _noted(settings).parent.mkdir(0o700, parents=True, exist_ok=True)
-        _noted(settings).unlink(missing_ok=True)
-        _noted(settings).symlink_to(checkout.resolve())
+        for link, target in (_noted(settings), checkout), (_noted_config(settings), named):
+            link.unlink(missing_ok=True)
+            if target:
+                link.symlink_to(target.resolve())
     except OSError as error:
         raise BadSetting(f"{error.filename} cannot be used: {error.strerror}") from None
     return changed
@@ -61,7 +66,9 @@ def installed_at(settings: ToolServerSettings) -> float | None:
     """
     if not (checkout := _noted(settings).resolve()).is_dir():
         return None
-    module, configs = _module(checkout), _configs(checkout)
+    noted = _noted_config(settings)
+    named = _named_config(checkout) or (noted.resolve() if noted.is_symlink() else None)
+    module, configs = _module(checkout), [named] if named else _configs(checkout)
     lacking = [module] * (not module.is_file()) + [path for path in configs if BUILDER not in _builders(_read(path))]
     if lacking:
         cause = f"The interceptor is missing from {lacking[0]}. DeerFlow 2.0 drops it when anyone toggles a skill"
@@ -71,6 +78,20 @@ def installed_at(settings: ToolServerSettings) -> float | None:
 
 def _noted(settings: ToolServerSettings) -> Path:
     return state_folder() / f"deerflow-of-tools-{settings.tools_port_or_default}"
+
+
+def _noted_config(settings: ToolServerSettings) -> Path:
+    """A link to the file that CONFIG_VARIABLE named at the installation, for a `doctor` that lacks the variable."""
+    return _noted(settings).with_suffix(".json")
+
+
+def _named_config(checkout: Path) -> Path | None:
+    """The file that CONFIG_VARIABLE names, which DeerFlow reads in place of any other. Its Gateway runs in backend/."""
+    if not (name := os.environ.get(CONFIG_VARIABLE)):
+        return None
+    if not (path := checkout / "backend" / name).is_file():
+        raise BadSetting(f"{CONFIG_VARIABLE} names {path}, which is no file: correct or unset it")
+    return path
 
 
 def _module(checkout: Path) -> Path:

@@ -3,6 +3,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from cosmo_deerflow.host.nats_accounts import accounts_text
+from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.testing import StandInGateway
 from tests.harness.gateways import LOGIN, REAL_LOGIN, REAL_TOKEN, TOKEN, GatewayAt
 from tests.harness.processes import ROOT, NatsServer
@@ -13,11 +15,21 @@ MEMORY_URL = os.environ.get("TEST_DEERFLOW_MEMORY_URL", "")
 
 
 @pytest.fixture
-def team_nats(nats_210):
-    """A server on the very config that docs/team.md gives. `users` has its four users."""
+def team_nats(request, nats_210, tmp_path):
+    """A server on the accounts that `callers` writes, or with the parameter "by hand" on deploy/nats-team.conf.
+
+    `users` has its four users.
+    """
     keys = {name: new_nkey() for name in ("host", *CALLERS)}
     env = {f"{name.upper()}_KEY": key for name, (_, key) in keys.items()}
-    with NatsServer(config=(ROOT / "deploy/nats-team.conf").read_text(), program=nats_210, env=env) as server:
+    if getattr(request, "param", None) == "by hand":
+        config = (ROOT / "deploy/nats-team.conf").read_text()
+    else:
+        (seed_file := tmp_path / "host.nk").write_text(keys["host"][0])
+        callers = {name: {"key": keys[name][1]} for name in CALLERS}
+        settings = Settings(nats_url="nats://127.0.0.1", nats_nkey=seed_file, object_store="uploads", callers=callers)
+        config = f'jetstream: {{store_dir: "/var/lib/nats"}}\naccounts: {{\n{accounts_text(settings)}}}\n'
+    with NatsServer(config=config, program=nats_210, env=env) as server:
         server.users = {name: NatsUser.saved(name, *pair, server.url) for name, pair in keys.items()}
         yield server
 

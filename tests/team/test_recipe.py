@@ -1,4 +1,4 @@
-"""docs/team.md, on the very config that it gives."""
+"""docs/team.md, and what its NATS accounts keep apart."""
 
 import ast
 import asyncio
@@ -13,7 +13,6 @@ import pytest
 from cosmo_deerflow import Client
 from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import NotFound
-from cosmo_deerflow.settings.loading import load_settings
 from tests.harness.callers import attached, until
 from tests.harness.processes import ROOT
 from tests.team.asking import detach
@@ -21,6 +20,7 @@ from tests.team.asking import detach
 PAGE = (ROOT / "docs/team.md").read_text()
 SECRET = "Alice's own words"
 QUEUE = {"object_store": "uploads", "job_queue": "DEERFLOW_JOBS", "max_runs": 1}
+on_both_configs = pytest.mark.parametrize("team_nats", ["written", "by hand"], indirect=True)
 
 
 @asynccontextmanager
@@ -43,6 +43,7 @@ async def listening(user):
         await nc.close()
 
 
+@on_both_configs
 async def test_no_caller_hears_a_stock_callers_prompts_replies_files_or_answers(team):
     await team.host(callers=team.listed())
     alice = await team.caller("alice")
@@ -52,6 +53,7 @@ async def test_no_caller_hears_a_stock_callers_prompts_replies_files_or_answers(
     assert heard == [] and "own words" in "".join(passed)  # the same listener does hear, in the hosts' account
 
 
+@on_both_configs
 async def test_no_caller_hears_our_clients_replies_uploads_or_queued_jobs(team, tmp_path):
     await team.host(callers=team.listed(), **QUEUE)
     (large := tmp_path / "large.txt").write_text(f"{SECRET}\n" * 100_000)
@@ -73,6 +75,7 @@ async def test_no_caller_hears_our_clients_replies_uploads_or_queued_jobs(team, 
     assert heard == []
 
 
+@on_both_configs
 async def test_a_caller_can_put_an_object_but_nobody_can_read_the_bucket_or_the_events(team, tmp_path):
     await team.host(callers=team.listed(), **QUEUE)
     alice, bob = await team.caller("alice"), await team.caller("bob")
@@ -104,17 +107,9 @@ def samples(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
 
 
-async def test_the_pages_config_and_signing_samples_work_as_written(team, tmp_path, monkeypatch, capsys):
-    users, [config] = team.nats.users, samples("toml")
-    for name, user in users.items():
-        config = re.sub(rf'(\[callers\.{name}\]\nkey = ")\w+', rf"\g<1>{user.key}", config)
-    (path := tmp_path / "config.toml").write_text(config)
-    settings = load_settings(config_file=path).model_dump(include={"owner", "callers", "object_store", "job_queue"})
-    host = await team.host(**settings)
-    making, *signing = samples("python")
-    monkeypatch.chdir(tmp_path)
-    exec(making, {})
-    assert re.fullmatch(r"U[A-Z2-7]{55}\n", capsys.readouterr().out) and (tmp_path / "alice.nk").read_text()[:2] == "SU"
+async def test_the_pages_signing_samples_work_as_written(team, capsys):
+    users, signing = team.nats.users, samples("python")
+    host = await team.host(owner="acme", callers=team.listed())
     for code in signing:
         code = code.replace('"team"', repr(users["alice"].context))
         await eval(compile(code, "sample", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
@@ -122,6 +117,7 @@ async def test_the_pages_config_and_signing_samples_work_as_written(team, tmp_pa
     await until(lambda: len(re.findall("caller=alice .*outcome=answer", host.log)) == len(signing) == 2)
 
 
+@pytest.mark.parametrize("team_nats", ["by hand"], indirect=True)
 async def test_a_person_who_is_removed_from_the_config_is_out_after_a_reload(team_nats):
     assert not re.search(r"nats-server .*(-sd|-js)", PAGE)
     async with listening(team_nats.users["alice"]):
