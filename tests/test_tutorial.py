@@ -158,3 +158,4 @@ async def test_a_worker_cannot_dispatch(standin):
     with pytest.raises(BridgeError) as raised:
         await run_workflow(standin, as_worker, through_client)
     assert (raised.value.code, standin.runs) == ("BAD_SETTING", [])
+    assert 'Make the Dendrite without role="worker"' in raised.value.message

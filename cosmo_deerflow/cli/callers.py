@@ -18,6 +18,9 @@ from cosmo_deerflow.settings.common import USER_KEY
 from cosmo_deerflow.settings.editing import ConfigText, replacing
 from cosmo_deerflow.settings.loading import Settings, config_path, load_settings
 
+# So it is on nats-server 2.10.27, where such an account gets "no responders" until then.
+RELOAD_AGAIN = "Then reload NATS again: a new account's imports work only from its second reload."
+
 
 @contextmanager
 def _editing(config_file: Path | None) -> Iterator[tuple[Settings, ConfigText]]:
@@ -43,15 +46,18 @@ def _write(path: Path, text: ConfigText) -> str:
         except BadSetting as error:
             raise BadSetting(f"Nothing was changed. {error.message.removesuffix(f' (from {draft})')}") from None
         accounts = nats_accounts.accounts_text(settings)
-        if accounts_path.exists():
-            if not accounts_path.read_text("utf-8", "replace").startswith(nats_accounts.HEADER):
+        if before := accounts_path.read_text("utf-8", "replace") if accounts_path.exists() else "":
+            if not before.startswith(nats_accounts.HEADER):
                 raise BadSetting(f"{accounts_path} was not written by this command: move it away")
             if accounts is None:
                 raise BadSetting(f"{accounts_path} needs the host's NKey: set nats_nkey or nats_context as for `start`")
         if accounts is None:
             return f"Wrote {path}. The host has no plain NKey, so change NATS's users yourself. Then restart the hosts."
+        again = (
+            f" {RELOAD_AGAIN}" if before and nats_accounts.names_in(accounts) - nats_accounts.names_in(before) else ""
+        )
         with replacing(accounts_path, accounts.encode(), 0o644):  # nats-server may run as another user
-            return f"Wrote {path} and {accounts_path}. Reload NATS, and restart the hosts."
+            return f"Wrote {path} and {accounts_path}. Reload NATS, and restart the hosts.{again}"
 
 
 def _refuse_seeds(*words: str) -> None:

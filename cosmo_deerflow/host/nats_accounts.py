@@ -30,20 +30,23 @@ def accounts_text(settings: Settings) -> str | None:
     if not (credentials.signer and "nkeys_seed_str" in credentials.connect):
         return None
     host_key = credentials.signer.public_key
-    names = {key: "sender" for key in settings.allowed_senders or () if key != host_key}
-    names |= {caller.key: name for name, caller in settings.callers.items()}
-    if host_key in names:
-        raise BadSetting(f"{names[host_key]} has the host's own key, and could read everything: make them another")
+    names = {key: f"sender-{key[-8:]}" for key in settings.allowed_senders or () if key != host_key}
+    for name, caller in settings.callers.items():
+        if caller.key == host_key:
+            raise BadSetting(f"{name} has the host's own key, and could read everything: make them another")
+        # The suffix keeps apart two names that differ only in what an account's name cannot hold.
+        names[caller.key] = f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)}-{caller.identity[-8:]}"
     shared = _shared(settings, credentials.connect.get("inbox_prefix", "_INBOX"))
     exports = [f'{{{kind}: "{subject}"{options}}}' for kind, subject, options in shared]
     imports = [f'{{{kind}: {{account: {HOSTS}, subject: "{subject}"}}}}' for kind, subject, _ in shared]
     accounts = [_account(HOSTS, host_key, "jetstream: enabled, exports", exports)]
-    # The end of the key keeps apart two names that differ only in what an account's name cannot hold.
-    accounts += (
-        _account(f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)}-{key[-8:]}", key, "imports", imports)
-        for key, name in names.items()
-    )
+    accounts += (_account(name, key, "imports", imports) for key, name in names.items())
     return "\n".join([HEADER, *accounts])
+
+
+def names_in(text: str) -> set[str]:
+    """The accounts of a text that `accounts_text` gave."""
+    return set(re.findall(r'(?m)^"(.+?)":', text))
 
 
 def problem(path: Path, settings: Settings) -> str | None:

@@ -15,9 +15,11 @@ def directive(name):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
-def test_systemd_accepts_the_unit_without_a_warning():
+def test_systemd_accepts_the_unit_and_the_teams_drop_in_without_a_warning():
     result = run("systemd-analyze", "verify", UNIT)
     assert result.returncode == 0 and UNIT.name not in result.stderr, result.stderr
+    dump = run("env", "SYSTEMD_LOG_LEVEL=debug", "systemd-analyze", "verify", UNIT).stdout
+    assert f"DropIn Path: {UNIT}.d/team.conf" in dump
 
 
 def test_systemd_waits_longer_than_a_drain():

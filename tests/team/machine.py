@@ -62,7 +62,7 @@ class Machine(ExitStack):
             self.variables[f"{name.upper()}_KEY"] = await self.new_key(name)
         nats_config, start = blocks("team.md", "List them, and start")
         (self.root / "etc/nats-server.conf").write_text(self.local(nats_config))
-        await self.type(start)
+        await self.type(start.replace("-o nats ", ""))
 
     async def new_key(self, person, file="team.nk"):
         [command] = blocks("team.md", "Each person makes a key")

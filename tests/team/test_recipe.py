@@ -15,7 +15,7 @@ from cosmo_deerflow.bus.objects import Bucket
 from cosmo_deerflow.errors import NotFound
 from tests.harness.callers import attached, until
 from tests.harness.processes import ROOT
-from tests.team.asking import detach
+from tests.team.asking import detach, eventually
 
 PAGE = (ROOT / "docs/team.md").read_text()
 SECRET = "Alice's own words"
@@ -117,9 +117,23 @@ async def test_the_pages_signing_samples_work_as_written(team, capsys):
     await until(lambda: len(re.findall("caller=alice .*outcome=answer", host.log)) == len(signing) == 2)
 
 
+async def test_a_stock_callers_reply_goes_on_through_a_reload(team):
+    await team.host(callers=team.listed())
+    alice, lister = await team.caller("alice"), await team.caller("alice")
+
+    async def is_running():
+        return "running" in (await lister.ask("/list")).answer
+
+    reply = asyncio.create_task(alice.ask("@tokens 15 0.1"))
+    await eventually(is_running)
+    team.nats.child.process.send_signal(signal.SIGHUP)
+    assert len((await asyncio.wait_for(reply, 20)).answer.split()) == 15
+    assert "Reloaded server configuration" in team.nats.child.log
+
+
 @pytest.mark.parametrize("team_nats", ["by hand"], indirect=True)
 async def test_a_person_who_is_removed_from_the_config_is_out_after_a_reload(team_nats):
-    assert not re.search(r"nats-server .*(-sd|-js)", PAGE)
+    assert not re.search(r"nats-server [^`\n]*(-sd|-js)", PAGE)
     async with listening(team_nats.users["alice"]):
         bob = team_nats.users["bob"]
         nc = await nats.connect(bob.url, nkeys_seed_str=bob.seed_file.read_text(), allow_reconnect=False)

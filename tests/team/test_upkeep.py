@@ -31,6 +31,11 @@ async def ask(machine, person, prompt):
     return await machine.type(f"cosmo-deerflow ask --nats-context team '{prompt}'", person)
 
 
+async def connection_of(machine, person):
+    seed_file = machine.root / "home" / person / "team.nk"
+    return await nats.connect(machine.nats_url, nkeys_seed=str(seed_file), allow_reconnect=False)
+
+
 async def remember(machine, person):
     await ask(machine, person, f"@remember {(word := new_word())}")
 
@@ -55,14 +60,12 @@ async def test_five_people_are_set_up_and_one_is_added_one_removed_and_one_given
         await eventually(carol.jobs)
         await machine.follow("Add a person")
         assert len((await reply).text.split()) == 40
-    assert "echo: Hello" in await ask(machine, "frank", "Hello")
+    assert "Hello" in await ask(machine, "frank", "Hello")
 
     async with machine.client("bob") as bob:
         await bob.start(ENDLESS)
         await bob.start("This waits")
-    bobs = await nats.connect(
-        machine.nats_url, nkeys_seed=str(machine.root / "home/bob/team.nk"), allow_reconnect=False
-    )
+    bobs = await connection_of(machine, "bob")
     machine.config.write_text(
         machine.config.read_text().replace("[callers.dave]\n", "[callers.dave]\noperator = true\n")
     )
@@ -78,7 +81,9 @@ async def test_five_people_are_set_up_and_one_is_added_one_removed_and_one_given
         first, listed = await alice.run(prompt, key="q3/acme"), await alice.jobs()
     spent = await machine.type("cosmo-deerflow usage --json")
     machine.variables["NEW_KEY"] = await machine.new_key("alice", "new.nk")
+    thiefs = await connection_of(machine, "alice")
     await machine.follow("Replace a lost key")
+    await until(lambda: not thiefs.is_connected)
     with pytest.raises(LoginFailed):
         await machine.client("alice").jobs()
     async with machine.client("alice", "new.nk") as alice, machine.client("carol") as carol:

@@ -8,7 +8,7 @@ from cosmo_deerflow.errors import BadSetting
 from cosmo_deerflow.settings.loading import load_settings
 from cosmo_deerflow.testing import StandInGateway
 from cosmo_deerflow.tools import interceptor
-from cosmo_deerflow.tools.install import BUILDER, MARK, SERVER_NAME, install
+from cosmo_deerflow.tools.install import BUILDER, CONFIG_VARIABLE, MARK, SERVER_NAME, install, installed_at
 from cosmo_deerflow.tools.server import own_database
 from tests.client.running import piped
 from tests.tools.conftest import entry_of
@@ -18,6 +18,7 @@ from tests.tools.test_server import problems_of
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv(CONFIG_VARIABLE, raising=False)
     (tmp_path / "backend/app/gateway").mkdir(parents=True)
     return tmp_path
 
@@ -43,6 +44,24 @@ def test_a_config_that_cannot_be_merged_is_named_and_nothing_changes(checkout, c
     assert (path.read_text(), [file for file in checkout.rglob("*") if file.is_file()]) == (config, [path])
     with pytest.raises(BadSetting, match="no checkout"):
         install(checkout / "backend", load_settings())
+
+
+def test_the_file_that_deerflows_variable_names_is_the_one_that_is_changed_and_checked(checkout, monkeypatch):
+    named, unread, settings = checkout / "elsewhere.json", checkout / "extensions_config.json", load_settings()
+    install(checkout, settings)
+    monkeypatch.setenv(CONFIG_VARIABLE, str(named))
+    with pytest.raises(BadSetting, match=f"{CONFIG_VARIABLE} names .* no file"):
+        install(checkout, settings)
+    for path in named, unread:
+        path.write_text("{}")
+    with pytest.raises(BadSetting, match=r"missing from .*elsewhere\.json"):
+        installed_at(settings)
+    assert install(checkout, settings) == [named] and BUILDER in named.read_text()
+    monkeypatch.delenv(CONFIG_VARIABLE)  # `doctor` may run without it
+    assert installed_at(settings)
+    named.write_text("{}")
+    with pytest.raises(BadSetting, match=r"missing from .*elsewhere\.json"):
+        installed_at(settings)
 
 
 async def test_doctor_finds_an_interceptor_that_is_missing_dropped_or_not_loaded(checkout, serve, team):
