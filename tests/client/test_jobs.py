@@ -62,7 +62,7 @@ async def test_a_job_is_steered_found_shown_exported_and_deleted_in_the_terminal
     assert (late.code, "has ended" in late.err) == (1, True)
     [found] = json.loads((await piped("jobs", *flags, "--json", "--search", "MERGER", "--state", "completed")).out)
     shown = json.loads((await piped("jobs", *flags, "show", found["id"], "--json")).out)
-    assert shown["key"] == "k" and b"  k  " in (await piped("jobs", "show", "k", *flags)).out
+    assert shown["key"] == "k" and b"k" in (await piped("jobs", "show", "k", *flags)).out.split()
     assert (shown["handle"], shown["tool_calls"][-1]["name"]) == (found["handle"], "present_files")
     exported = await piped("jobs", "export", found["handle"], "--out-dir", str(tmp_path), *flags)
     assert exported.out == (tmp_path / "conversation.md").read_bytes() and (tmp_path / "a.md").read_text() == "A"
