@@ -1,6 +1,8 @@
 """What is decided without a server: arguments, chunks as records, Markdown."""
 
+import asyncio
 import io
+import itertools
 import re
 
 import click
@@ -9,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from cosmo_deerflow import events
+from cosmo_deerflow import ResultFile, events
 from cosmo_deerflow.cli.ask import ask
 from cosmo_deerflow.cli.terminal.markdown import MarkdownStream
 from cosmo_deerflow.cli.terminal.prompts import read_schema
 from cosmo_deerflow.cli.terminal.recorder import Recorder
 from cosmo_deerflow.client.nats import nats_options
+from cosmo_deerflow.model.files import File
 from cosmo_deerflow.settings.common import NatsSettings
 from tests.client.running import CONTROLS
 from tests.harness.processes import free_port
@@ -190,10 +193,10 @@ def test_addresses_in_tables_and_images_are_shown_whole():
 
 @pytest.mark.parametrize("lengths", [[7], [7, 3], [2, 9, 5]], ids=str)
 async def test_a_file_is_whole_although_replicas_give_pieces_of_other_lengths(lengths):
-    content, turns = bytes(range(200)), itertools.cycle(lengths)
+    content, each = bytes(range(200)), itertools.cycle(lengths)
 
     async def fetch(name, offset):
-        length = next(turns)
+        length = next(each)
         await asyncio.sleep(0.001 * (offset % 3))
         return File(name, len(content), content[offset : offset + length], offset)
 

@@ -268,8 +268,10 @@ async def test_a_proxy_that_compresses_although_it_was_asked_not_to_is_understoo
         return web.Response(body=gzip.compress(body), content_type=kind, headers={"Content-Encoding": "gzip"})
 
     (app := web.Application()).add_routes([web.route("*", "/behind/api/{path:.*}", answer)])
-    async with TestServer(app, host="127.0.0.1") as server:
-        async with aclosing(Gateway(GatewaySettings(deerflow_url=str(server.make_url("/behind"))))) as client:
-            assert [model.name for model in await client.models()] == ["m"]
-            async with aclosing(await client.start_run("t", {})) as stream:
-                assert [data async for data in stream.body] == [b"event: end\n\n"]
+    async with (
+        TestServer(app, host="127.0.0.1") as server,
+        aclosing(Gateway(GatewaySettings(deerflow_url=str(server.make_url("/behind"))))) as client,
+    ):
+        assert [model.name for model in await client.models()] == ["m"]
+        async with aclosing(await client.start_run("t", {})) as stream:
+            assert [data async for data in stream.body] == [b"event: end\n\n"]
