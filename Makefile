@@ -3,8 +3,8 @@
 
 PYTHON ?= >=3.11,<3.14
 ARGS ?=
-# The tests wait more than they compute, so each core gets two workers.
-WORKERS ?= $(shell cores=$$(getconf _NPROCESSORS_ONLN); echo $$((cores > 4 ? 8 : 2 * cores)))
+# The tests wait more than they compute, so there are more workers than cores.
+WORKERS ?= $(shell cores=$$(getconf _NPROCESSORS_ONLN); echo $$((cores > 3 ? 8 : 2 * cores + 1)))
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal

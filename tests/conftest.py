@@ -22,6 +22,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` tries the store itself on both databases, and what is built on it on SQLite alone."""
+    for item in items:
+        is_on_postgres = hasattr(item, "callspec") and item.callspec.params.get("new_store") == "postgres"
+        if is_on_postgres and item.path.parent.name != "store":
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
     """Keeps the developer's settings and NATS contexts out of the tests."""

@@ -21,6 +21,8 @@ Work = Generator[tuple[Any, ...], Sequence[Row], T]
 Effort = Literal["quick", "long", "durable"]
 """`quick` work touches a few rows. `durable` is for what DeerFlow could not tell us again after a power cut."""
 TIMEOUT_S = 5
+LATEST_READING_S = 1  # a clock that is further behind has been set back
+DRIFT_S = 0.001  # the most by which two clocks part between two readings
 
 
 class Conflict(Exception):
@@ -47,7 +49,10 @@ class Database(ABC):
         return time.monotonic() + self._clock_offset
 
     def set_clock(self, now: float) -> None:
-        self._clock_offset = now - time.monotonic()
+        """A reading is behind by the time that it took to reach us, so one that is a little behind counts for little."""
+        offset = now - time.monotonic()
+        is_late = 0 < self._clock_offset - offset < LATEST_READING_S
+        self._clock_offset = max(offset, self._clock_offset - DRIFT_S) if is_late else offset
 
     async def open(self) -> None:
         if not self._is_open:

@@ -81,6 +81,7 @@ async def test_memory_that_is_not_injected_passes_unless_it_is_a_tool(standin, e
     assert isinstance(host, Forbidden) != serves
 
 
+@pytest.mark.slow
 async def test_a_replica_with_a_wrong_password_takes_work_only_while_no_other_can(embed_host):
     async with StandInGateway(login=LOGIN) as standin:
         bad = await embed_host(GatewayAt(standin.url, (LOGIN[0], "s3cret")), namespace="two", metrics_port=free_port())

@@ -46,6 +46,7 @@ async def test_a_host_beside_another_store_stands_by_says_why_and_takes_over(sta
     assert len(standin.runs) == 25
 
 
+@pytest.mark.slow
 async def test_a_standby_takes_over_while_the_host_before_it_still_drains(standin, embed_host, tmp_path, scope):
     first, second = [await embed_host(standin, namespace=scope, job_store=url, drain_s=30) for url in stores(tmp_path)]
     async with first.caller() as caller:

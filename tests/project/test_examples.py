@@ -71,6 +71,7 @@ def test_ten_detached_studies_are_collected(gateway):
     assert len(reports(example("detached_studies", gateway.env, args=[secrets.token_hex(4)]))) == 10
 
 
+@pytest.mark.slow
 async def test_detached_studies_that_are_killed_and_run_again_are_paid_for_once(standin):
     env = {"DEERFLOW_URL": standin.url}
     with Child(sys.executable, EXAMPLES / "detached_studies.py", env=env):

@@ -16,6 +16,7 @@ from cosmo_deerflow.errors import BadSetting, StoreFailed
 from cosmo_deerflow.settings.loading import load_settings
 from cosmo_deerflow.store import schema
 from cosmo_deerflow.store.database import query
+from cosmo_deerflow.store.sqlite import Sqlite
 from tests.harness.callers import calling, until, words
 from tests.harness.postgres import PostgresServer
 from tests.harness.processes import cli, cli_here, free_port
@@ -256,3 +257,11 @@ async def test_a_write_does_not_wait_for_a_search(job_store):
     await store.add(new_job("j"), None)
     assert not searching.done() and (await searching)[0][0] == 3_000_000
     await store.database.aclose()
+
+
+def test_a_late_reading_does_not_set_the_clock_back_and_a_step_does():
+    (database := Sqlite(":memory:")).set_clock(1000)
+    database.set_clock(999.5)
+    assert database.now() > 999.99
+    database.set_clock(900)
+    assert database.now() < 950

@@ -75,6 +75,7 @@ async def test_the_thread_of_synadias_channel_is_taken_over_but_no_other_subject
     assert gateway.call("GET", f"/api/threads/{name}").json()["metadata"]["cosmo_deerflow"]["made"] is False
 
 
+@pytest.mark.slow
 async def test_a_second_host_stands_by_then_waits_for_the_run_that_the_first_left(standin, start_host, nats_server):
     first = await start_host(standin, "--session", "team")
     second = await start_host(standin, "--session", "team")
