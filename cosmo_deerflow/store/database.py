@@ -49,7 +49,7 @@ class Database(ABC):
         return time.monotonic() + self._clock_offset
 
     def set_clock(self, now: float) -> None:
-        """A reading is behind by the time that it took to reach us, so one that is a little behind counts for little."""
+        """A reading lags by the time that it took to reach us, so one that is a little behind barely counts."""
         offset = now - time.monotonic()
         is_late = 0 < self._clock_offset - offset < LATEST_READING_S
         self._clock_offset = max(offset, self._clock_offset - DRIFT_S) if is_late else offset
