@@ -20,7 +20,7 @@ from cosmo_deerflow.threads.accounts import Accounts
 
 MAX_COPIED_BYTES = 256 << 20  # of one job
 LONG_TEXT = 50_000  # its sources are found on a thread, so that other streams go on
-CHUNKS_AT_ONCE = 4
+CHUNKS_AT_ONCE = 10
 
 
 def gone(name: str) -> NotFound:

@@ -22,11 +22,10 @@ from cosmo_deerflow.model.jobs import Job
 from cosmo_deerflow.model.requests import FileRequest, RequestContext
 from cosmo_deerflow.model.results import Answer, Data, FilePiece, TextPiece
 from cosmo_deerflow.model.stored import Output, PresentedFile
-from cosmo_deerflow.store.texts import TextStore
+from cosmo_deerflow.store.texts import CHUNK_BYTES, TextStore
 from cosmo_deerflow.threads.accounts import Accounts
 
 MAX_INLINE_BYTES = 4 << 20  # all of one reply's files
-MAX_PIECE_BYTES = 1 << 20
 MAX_QUOTED_KEY_CHARS = 64
 
 
@@ -90,7 +89,7 @@ class Replies:
             _check_offset(offset, len(text := outputs[0].text))
             return TextPiece(job.ids, text[offset : offset + context.text_chars], offset, len(text), names)
         for file in (file for output in outputs for file in output.files if file.name == name):
-            data = await self._read(job, file, offset, min(context.file_bytes, MAX_PIECE_BYTES))
+            data = await self._read(job, file, offset, min(context.file_bytes, CHUNK_BYTES))
             return FilePiece(job.ids, File(name, file.size, data, offset, file.etag))
         raise NotFound(f"That run presented no file {quoted(name)}; it has: {', '.join(names) or 'none'}")
 

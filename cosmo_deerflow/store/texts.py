@@ -9,7 +9,7 @@ from cosmo_deerflow.model.stored import Ask, Output, PresentedFile, Prompt, Tool
 from cosmo_deerflow.store.database import Work, query
 from cosmo_deerflow.store.rows import SERVED, Rows, decode, encode, words_of
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 750 << 10  # as base64 it fits a NATS message of the default size, so a piece is read from one row
 REMEMBERED_REASKS = 32  # of one job
 
 
@@ -76,7 +76,7 @@ class TextStore(Rows):
         await self.database.write(add())
 
     async def add_chunks(self, job: Job, copy: str, start: int, data: bytes) -> None:
-        """`start` is a multiple of CHUNK_BYTES. Nothing is stored for a conversation that has been erased."""
+        """Nothing is stored for a conversation that has been erased."""
 
         def add() -> Work[None]:
             insert = f"INSERT INTO cosmo_chunks SELECT $5, $6, $7, $8 FROM cosmo_conversations WHERE {SERVED}"
@@ -87,9 +87,10 @@ class TextStore(Rows):
         await self.database.write(add())
 
     async def read_copy(self, file: PresentedFile, offset: int, length: int) -> bytes:
-        chunks = "SELECT data FROM cosmo_chunks WHERE copy = $1 AND start > $2 AND start < $3 ORDER BY start"
-        rows = await self.database.read(query(chunks, file.copy, offset - CHUNK_BYTES, offset + length))
-        data = b"".join(row[0] for row in rows)[offset % CHUNK_BYTES : offset % CHUNK_BYTES + length]
+        first = "SELECT max(start) FROM cosmo_chunks WHERE copy = $1 AND start <= $2"
+        chunks = f"SELECT start, data FROM cosmo_chunks WHERE copy = $1 AND start >= ({first}) AND start < $3"
+        rows = await self.database.read(query(f"{chunks} ORDER BY start", file.copy, offset, offset + length))
+        data = b"".join(chunk[max(offset - start, 0) : offset + length - start] for start, chunk in rows)
         if len(data) != min(length, file.size - offset):
             raise unknown_handle()  # it has been erased since
         return data

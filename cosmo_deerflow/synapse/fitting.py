@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cosmo_deerflow.errors import BadInput, TooLarge
 from cosmo_deerflow.model.json_object import Json
-from cosmo_deerflow.model.results import Answer, JobStatus, Result, TextPiece
+from cosmo_deerflow.model.results import Answer, FilePiece, JobStatus, Result, TextPiece
 from cosmo_deerflow.synapse.outputs import write_result
 from cosmo_deerflow.synapse.sizes import SizeLimit
 
@@ -14,6 +14,8 @@ WORST_BYTES_PER_ASCII = 4  # a quote, escaped twice by the dev Synapse
 
 def fitted(result: Result, size: SizeLimit) -> Json:
     """`result` as a reply within `size`. Raises TooLarge for an answer whose text or data does not fit."""
+    if isinstance(result, FilePiece):  # it was cut to fit
+        return write_result(result)
     while size.room(reply := write_result(result)) < 0:
         if isinstance(result, TextPiece) and result.files:
             result = replace(result, files=())

@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from cosmo_deerflow.jobs.recorder import CHUNKS_AT_ONCE
+from cosmo_deerflow.store.texts import CHUNK_BYTES
 from cosmo_deerflow.testing import Answer, StandInGateway
 from tests.chaos.scripts import present
 from tests.harness.gateways import LOGIN, GatewayAt
@@ -65,10 +67,10 @@ async def test_a_large_file_comes_in_pieces_and_never_with_other_bytes(standin, 
         reply = await host(action="file", handle=handle, filename="big.bin", offset=offset)
         return reply.get("message") or base64.b64decode(reply["meta"]["artifacts"][0]["content"])
 
-    for offset in (0, 5, (4 << 20) - 3, len(content) - 2, len(content)):
-        assert await piece(offset) == content[offset : offset + (1 << 20)]
+    for offset in (0, 5, CHUNK_BYTES, CHUNKS_AT_ONCE * CHUNK_BYTES - 3, len(content) - 2, len(content)):
+        assert await piece(offset) == content[offset : offset + CHUNK_BYTES]
     next(iter(standin.threads.values())).outputs["big.bin"] = content[::-1]
-    assert await piece(0) == content[: 1 << 20] if is_copied else "was changed" in await piece(0)
+    assert await piece(0) == content[:CHUNK_BYTES] if is_copied else "was changed" in await piece(0)
 
 
 async def test_programs_with_different_logins_share_a_store_and_nothing_in_it(replica, short_leases):
