@@ -165,9 +165,10 @@ def test_a_sync_client_has_every_method_of_a_client():
 
 
 SCRIPT = """
-import os, sys
+import os, signal, sys
 from cosmo_deerflow import SyncClient
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite that a shell runs in the background ignores it
 client = SyncClient.connect(nats_url=sys.argv[1], owner=sys.argv[2])
 client.run("before")
 if not (child := os.fork()):
