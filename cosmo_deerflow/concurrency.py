@@ -246,9 +246,13 @@ class InFlight:
     """The work in flight, which a deadline or a shutdown can interrupt."""
 
     def __init__(self) -> None:
-        self.stage, self.draining = Shutdown.NONE, False
+        self.stage = Shutdown.NONE
         self.tickets: set[Ticket] = set()
         self.idle = asyncio.Event()
+
+    @property
+    def draining(self) -> bool:
+        return self.stage is not Shutdown.NONE
 
     def limited(self, timeout_s: float | None, until: Shutdown = Shutdown.GRACE_OVER) -> Ticket:
         return Ticket(self, timeout_s, until)
@@ -256,7 +260,7 @@ class InFlight:
     async def drain(self, grace_s: float) -> None:
         """Refuses new work, waits for the rest, then interrupts it."""
         for stage, wait_s in (Shutdown.BEGUN, grace_s), (Shutdown.GRACE_OVER, FAREWELL_S), (Shutdown.FAREWELL_OVER, 1):
-            self.stage, self.draining = max(self.stage, stage), True
+            self.stage = max(self.stage, stage)
             for ticket in self.tickets:
                 ticket.check()
             if self.tickets:
@@ -266,7 +270,7 @@ class InFlight:
                         await self.idle.wait()
 
     def reopen(self) -> None:
-        self.stage, self.draining, self.idle = Shutdown.NONE, False, asyncio.Event()
+        self.stage, self.idle = Shutdown.NONE, asyncio.Event()
 
 
 class SharedCall(Generic[T]):

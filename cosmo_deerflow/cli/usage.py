@@ -25,8 +25,7 @@ _PERIODS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 
 
 async def _tokens(settings: Settings, period: str, *, synadia: bool) -> Counter[tuple[str, str]]:
-    names = {caller.identity: name for name, caller in settings.callers.items()}
-    tokens = Counter[tuple[str, str]]()
+    names, tokens = settings.caller_names, Counter[tuple[str, str]]()
     async with aclosing(database_for(settings)) as database:
         for scope in scopes_of(settings, synadia=synadia):
             for label, day, spent in await spending.by_day(database, scope):

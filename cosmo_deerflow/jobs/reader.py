@@ -167,9 +167,8 @@ class TurnReader:
 
     async def _pass_on(self, events: Sequence[Event]) -> None:
         assert self.job
-        if (
-            len(events) == 1 and type(events[0]) is Text and not self.steps
-        ):  # nearly all reads: nothing to count or note
+        # Nearly every read is of text alone, which has nothing to count or note.
+        if len(events) == 1 and type(events[0]) is Text and not self.steps:
             return await self.show(self.job, events)
         for event in events:
             if isinstance(event, ToolCall):

@@ -87,6 +87,11 @@ class AgentSettings(HostSettings):
         return unnamed | {caller.key: caller.identity for caller in self.callers.values()}
 
     @property
+    def caller_names(self) -> dict[str, str]:
+        """The name of each named caller, by the sender that their jobs have."""
+        return {caller.identity: name for name, caller in self.callers.items()}
+
+    @property
     def listed_senders(self) -> set[str]:
         """The senders that may call, as their jobs name them."""
         return set(self.identities.values())

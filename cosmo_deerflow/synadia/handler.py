@@ -50,7 +50,7 @@ class PromptHandler:
         self.settings = settings
         self.translator = translator
         self.on_failure: list[Callable[[str, str], None]] = []
-        self.names = {caller.identity: name for name, caller in settings.callers.items()}
+        self.names = settings.caller_names
         self.listed = settings.identities
         runs, queue = settings.max_runs, settings.max_queue
         self.slots = Limiter(runs + queue + SPARE_PROMPTS, 1024, "prompts") if neuron.is_local else Limiter(runs, queue)
@@ -163,9 +163,8 @@ class PromptExecution:
             sender=sender,
             private=not (settings.session or settings.shared_memory),
             stream=fields.get("stream") is not False,
-            max_file_bytes=max(
-                (self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1
-            ),  # room for its name
+            # This leaves room for the file's name.
+            max_file_bytes=max((self._writer.room - min(2048, self._writer.room // 2)) * 3 // 4, 1),
             via=self._via(fields.get(VIA)),
         ).model_dump()
         self._meta |= origin.as_meta() if (origin := Origin.in_envelope(fields)) else {}

@@ -91,7 +91,7 @@ class Askers:
 
     def _of_a_job(self, callers: tuple[str, ...] | None, store: JobStore, job: Job) -> Asker:
         label, allowed = job.caller.label, (self.settings.caller_named(name) for name in callers or ())
-        name = next((name for name, caller in self.settings.callers.items() if caller.identity == label), label)
+        name = self.settings.caller_names.get(label, label)
         if callers is not None and not any(caller and caller.label == label for caller in allowed):
             raise Forbidden(f"The caller {name} may not use this tool (job {job.id})")
         chain = job.run.chain

@@ -9,11 +9,11 @@ from rich.text import Text
 
 from cosmo_deerflow.cli.terminal import records
 from cosmo_deerflow.cli.terminal.escape import escape_controls, escape_line
+from cosmo_deerflow.errors import one_line
+from cosmo_deerflow.model import questions
 
 if TYPE_CHECKING:
     from cosmo_deerflow.cli.terminal.markdown import References
-from cosmo_deerflow.errors import one_line
-from cosmo_deerflow.model import questions
 
 RUNNING, DONE, FAILED, WAITING = ("▸", "cyan"), ("✓", "green"), ("✗", "red"), ("○", "dim")
 Mark = tuple[str, str]
