@@ -18,7 +18,7 @@ from pydantic_core import from_json, to_json
 
 from cosmo_deerflow import errors
 from cosmo_deerflow.errors import BridgeError, TooLarge, one_line
-from cosmo_deerflow.model import events, questions
+from cosmo_deerflow.model import events, files, questions
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.steering import StopReason, early_note
@@ -30,6 +30,8 @@ ACK = to_json({"type": "status", "data": "ack"})
 MESSAGE_WITHDRAWN = "[The message above is withdrawn: disregard it. It is written again below.]"
 ALL_WITHDRAWN = "[The text above is withdrawn: disregard it. The whole answer follows.]"
 _ESCAPED_BYTES = 7  # the most that a character takes, in JSON within JSON
+RAW = b"\0"
+"""Begins a message that holds a piece of a file in place of JSON: then come its name, this again, and its bytes."""
 COUNTS = ("usage", "total_usage")
 Span = tuple[int, int]
 _STATUS: dict[str, int] = {
@@ -113,6 +115,7 @@ class ChunkWriter:
         self.room = max_payload - min(1024, max_payload // 8)  # headers count toward the server's limit too
         self.bare = False
         self.knows_retry = False  # the caller has said that it heeds the status `retry`
+        self.takes_raw = False  # the caller has asked for the pieces of files as RAW messages
         self.handle: str | None = None
         self.conversation: str | None = None
         self.usage: Usage | None = None
@@ -246,9 +249,11 @@ class ChunkWriter:
             if artifact.offset is not None:
                 yield self._status("file", artifact.model_dump(exclude={"content"}))
             if artifact.content is not None and len(artifact.content) < self.room:
-                chunk = _chunk(
-                    "response", {"text": "", "attachments": [{"filename": name, "content": artifact.content}]}
-                )
+                if self.takes_raw and artifact.offset is not None:
+                    chunk = RAW.join((b"", name.encode(), files.decoded("piece", artifact.content)))
+                else:
+                    attachment = {"filename": name, "content": artifact.content}
+                    chunk = _chunk("response", {"text": "", "attachments": [attachment]})
                 if len(chunk) <= self.room:
                     attached.append(number)
                     yield Frame(chunk, needed=True)

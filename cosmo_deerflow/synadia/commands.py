@@ -171,7 +171,7 @@ class DeerFlowTranslator:
 
 def write_envelope(request: Request) -> Envelope:
     """`request` for a host whose metadata has `input: cosmo_input`. Its prompt is never read as a command."""
-    return Envelope.model_validate({"prompt": "/help", INPUT: write_request(request)})
+    return Envelope.model_validate({"prompt": "/help", INPUT: write_request(request), "raw": True})
 
 
 def read_command(text: str, *, signed: bool) -> Request | str:

@@ -158,6 +158,7 @@ class PromptExecution:
         self._input = input | attachments
         self._takes_queries = not (INPUT in fields and self._translator.metadata.get("input") == INPUT)
         self._writer.knows_retry = fields.get("retry") is True or not self._takes_queries
+        self._writer.takes_raw = fields.get("raw") is True and not self._takes_queries
         self._writer.bare = bool(input.get("output_schema") is not None or not self._takes_queries)
         self._meta["synadia"] = SynadiaMeta(
             sender=sender,

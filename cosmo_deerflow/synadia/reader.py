@@ -13,7 +13,7 @@ from cosmo_deerflow.model import events, files
 from cosmo_deerflow.model.events import MESSAGE_SEPARATOR, Event
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.json_object import Json
-from cosmo_deerflow.synadia.chunks import COUNTS, Failure, Span, relayed_error
+from cosmo_deerflow.synadia.chunks import COUNTS, RAW, Failure, Span, relayed_error
 from cosmo_deerflow.synapse.outputs import write_file
 from cosmo_deerflow.synapse.signals import Asked, Clarification, Ending, Output, Permission, context_of
 from cosmo_deerflow.usage import Usage
@@ -99,6 +99,12 @@ class ChunkReader:
             if isinstance(detail := from_json(rest, allow_inf_nan=False) if colon else {}, dict):
                 return self._status(kind, detail, len(rest))
         return [events.Status(chunk.status)]
+
+    def feed_raw(self, message: bytes) -> None:
+        """Takes a RAW message as it would an attachment."""
+        self._hold(len(message))
+        name, _, data = message[1:].partition(RAW)
+        self._files.append(File(name.decode(errors="replace"), len(data), data))
 
     def query(self, query: QueryChunk) -> Asked:
         self._message_at = len(self._kept)

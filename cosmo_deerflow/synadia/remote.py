@@ -25,6 +25,7 @@ from cosmo_deerflow.errors import BadInput, BadSetting, BridgeError, Forbidden, 
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.events import Emit, Event, ignore
 from cosmo_deerflow.settings.agent import is_address, size_as_text
+from cosmo_deerflow.synadia.chunks import RAW
 from cosmo_deerflow.synadia.commands import INPUT
 from cosmo_deerflow.synadia.reader import ChunkReader
 from cosmo_deerflow.synadia.stream import WITHDRAW, is_bounce, new_inbox
@@ -318,6 +319,8 @@ class ChunkStream:
             if agent.nc.stats["reconnects"] != self._reconnects and not agent.is_ours:
                 raise PartLost("The NATS connection was interrupted, so part of the answer may have been lost")
             return self.reader.finish()
+        elif agent.takes_input and message.data.startswith(RAW):
+            return self.reader.feed_raw(message.data)
         try:
             chunk = decode_chunk(message.data) if message.data else None
         except (sdk.ProtocolError, ValueError, RecursionError) as error:

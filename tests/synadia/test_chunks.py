@@ -12,8 +12,8 @@ from synadia_ai.agents.messages import decode_chunk
 from cosmo_deerflow import errors
 from cosmo_deerflow.model import events
 from cosmo_deerflow.model.files import File
-from cosmo_deerflow.model.requests import JobRef, ResultRequest, RunRequest, StopRequest
-from cosmo_deerflow.model.results import Answer
+from cosmo_deerflow.model.requests import FileRequest, JobRef, ResultRequest, RunRequest, StopRequest
+from cosmo_deerflow.model.results import Answer, FilePiece
 from cosmo_deerflow.synadia.chunks import ChunkWriter
 from cosmo_deerflow.synadia.commands import DeerFlowTranslator, read_command, write_envelope
 from cosmo_deerflow.synadia.reader import ChunkReader
@@ -59,6 +59,21 @@ def test_every_result_comes_back_whatever_was_streamed_and_however_small_a_messa
         fed(reader, writer.event(events.Text(delta)), max_payload)
     fed(reader, ending_frames(writer, write_result(result)), max_payload)
     assert read_ending(request, reader.finish()) == result
+
+
+@given(st.sampled_from(["a.md", " ", "数 据"]), st.binary(max_size=9) | st.just(b"\0\0"))
+def test_a_raw_piece_comes_back_and_its_loss_is_noticed(name, data):
+    piece, writer = FilePiece(IDS, File(name, 99, data, 3, "etag")), writing()
+    writer.takes_raw = True
+    status, raw, summary = writer.output(write_result(piece))
+    assert raw.data == b"\0" + name.encode() + b"\0" + data
+    fed(whole := ChunkReader(is_ours=True), [status])
+    whole.feed_raw(raw.data)
+    fed(whole, [summary])
+    assert read_ending(FileRequest(JobRef(HANDLE), name, 3), whole.finish()) == piece
+    fed(cut := ChunkReader(is_ours=True), [status, summary])
+    with pytest.raises(errors.PartLost):
+        cut.finish()
 
 
 @given(EVENTS)

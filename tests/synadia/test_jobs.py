@@ -30,6 +30,23 @@ async def call(agent, request):
         return read_ending(request, await stream.follow())
 
 
+@pytest.mark.parametrize("fields", [{}, {"raw": True}, {"cosmo_input": True}, {"cosmo_input": True, "raw": True}])
+async def test_a_piece_is_raw_only_for_a_client_that_asks_for_it_with_the_neurons_input(standin, embed_host, fields):
+    host = await embed_host(standin)
+    async with host.caller() as caller, await nats.connect(host.nats_url) as nc:
+        handle = (await caller.ask("@artifact 1")).details("run")[0]["handle"]
+        input = {"action": "file", "handle": handle, "filename": "report.md"}
+        envelope = {"prompt": "piece"} | fields | ({"cosmo_input": input} if "cosmo_input" in fields else input)
+        replies = await nc.subscribe(inbox := nc.new_inbox())
+        await nc.publish(f"agents.prompt.df.{host.owner}.default", json.dumps(envelope).encode(), inbox)
+        messages = []
+        while data := (await replies.next_msg(10)).data:
+            messages.append(data)
+    [piece] = [data for data in messages if not data.startswith(b'{"type":"status"')]
+    is_raw = len(fields) == 2
+    assert piece.startswith(b"\0report.md\0# Report" if is_raw else b'{"type":"response","data":{"text":"","attach')
+
+
 async def test_a_key_starts_a_job_once_and_names_it_afterwards(caller):
     key = uuid4()
     first = await caller.ask(f"/key {key} @tokens 2")
