@@ -1,8 +1,8 @@
 """The client's transport to DeerFlow's Neuron, on any Synapse."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 
 from cosmonapse import Dendrite
 from cosmonapse.dendrite import DendriteProtocolError
@@ -44,9 +44,7 @@ class DendriteTransport:
         self._dendrite = dendrite
         self._neuron_id = neuron_id
         self._object_store = object_store
-        self._neuron: NeuronClient | None = None
-        self._starting = asyncio.Lock()
-        self._listeners = 0
+        self._neuron = NeuronClient(dendrite, neuron_id)
         self._open = AsyncExitStack()
         self._has_answered = False
         self._loop: asyncio.AbstractEventLoop | None = None  # the loop that its Dendrite runs on
@@ -54,7 +52,7 @@ class DendriteTransport:
             self._loop = asyncio.get_running_loop()
 
     async def open(self) -> None:
-        await self._open.enter_async_context(self._listening())
+        await self._listen(self._open)
 
     async def aclose(self) -> None:
         await self._open.aclose()
@@ -75,7 +73,10 @@ class DendriteTransport:
                 fits = inline_bytes(files) <= limit_of(self._dendrite.synapse).room([write_request(request), None])
                 with_files = None if fits else stored(request, files, self._bucket())
                 request = await stack.enter_async_context(with_files) if with_files else attached(request, files)
-            task = stack.enter_context((await stack.enter_async_context(self._listening())).open())
+            await self._listen(stack)
+            if self._neuron.probe:
+                await self._neuron.probe.until_back()
+            task = stack.enter_context(self._neuron.open())
             with _sending():
                 await task.send(write_request(request))
             try:
@@ -92,25 +93,12 @@ class DendriteTransport:
     async def job_events(self) -> None:
         return None
 
-    @asynccontextmanager
-    async def _listening(self) -> AsyncIterator[NeuronClient]:
+    async def _listen(self, stack: AsyncExitStack) -> None:
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise BadInput("This Client's Dendrite belongs to another event loop: use a Dendrite of this one")
-        self._listeners += 1
-        try:
-            async with self._starting:
-                if self._neuron is None:
-                    neuron = NeuronClient(self._dendrite, self._neuron_id)
-                    with _sending():
-                        await neuron.start()
-                    self._neuron = neuron
-            yield self._neuron
-        finally:
-            self._listeners -= 1
-            if self._neuron and not self._listeners:
-                neuron, self._neuron = self._neuron, None
-                await neuron.aclose()
+        with _sending():
+            await stack.enter_async_context(self._neuron.listening())
 
     def _bucket(self) -> Bucket:
         nc = privates.nats_client(unwrapped(self._dendrite.synapse))

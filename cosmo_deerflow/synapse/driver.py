@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import Enum, auto
 from typing import Self
 
@@ -77,6 +77,8 @@ class NeuronClient:
         self.probe = None if self.is_local else LivenessProbe(synapse, dendrite.namespace, neuron_id, probe_every_s)
         self._signals: Subscription | None = None
         self._has_heard = asyncio.Event()
+        self._changing = asyncio.Lock()
+        self._listeners = 0
 
     async def start(self) -> None:
         # One subscription for all types: NATS keeps order only within a subscription.
@@ -85,7 +87,7 @@ class NeuronClient:
         self._has_heard = asyncio.Event()
         self._signals = await synapse.subscribe(every_type, self._route, queue_group=no_group(synapse))
         if self.probe:
-            await self.probe.probe()  # a Neuron that blocks at its first TASK is then known to exist
+            await self.probe.begin()
 
     async def until_listening(self) -> None:
         """Waits until our subscription hears anything, such as our own probe.
@@ -106,12 +108,20 @@ class NeuronClient:
         if signals:
             await unsubscribe(signals)
 
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[Self]:
+        """Starts it until the last such block is left. Meanwhile it is sent every signal of the namespace."""
+        self._listeners += 1
+        try:
+            async with self._changing:
+                if not self._signals:
+                    await self.start()
+            yield self
+        finally:
+            self._listeners -= 1
+            async with self._changing:
+                if not self._listeners:
+                    await self.aclose()
 
     @contextmanager
     def open(self, trace_id: str | None = None) -> Iterator["TaskDriver"]:

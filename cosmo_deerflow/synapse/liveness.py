@@ -46,6 +46,11 @@ class LivenessProbe:
         self._heard_at = self._asked_at = -math.inf
         self._has_spoken = asyncio.Event()
 
+    async def begin(self) -> None:
+        """Call it on subscribing. Its probe shows that a Neuron exists, even one that then blocks at its first TASK."""
+        self._heard_at = self._asked_at = -math.inf  # its goodbye may have gone unheard
+        await self.probe()
+
     def note(self, signal: Signal) -> None:
         sender = signal.directed.id if signal.directed and not signal.meta.get("standby") else None
         if signal.type is SignalType.DISCOVER:
@@ -70,7 +75,7 @@ class LivenessProbe:
     async def check(self, heard_at: float, *, sends_keepalives: bool) -> None:
         """Raises Unreachable if a TASK that has heard nothing since `heard_at` is lost. Call it every `every_s`."""
         now = time.monotonic()
-        if min(self._silent_probes * self.every_s, now - heard_at) >= (DEAD_S if self._present else ABSENT_S):
+        if min(self._silent_probes * self.every_s, now - heard_at) >= self._patience_s:
             raise self._absent()
         if sends_keepalives:  # such an Axon shares its id with replicas, so only its own silence tells
             if now - heard_at > 3 * KEEPALIVE_S:
@@ -95,6 +100,15 @@ class LivenessProbe:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(FRESH_S, wait_s)):
                     await self._has_spoken.wait()
+
+    async def until_back(self) -> None:
+        """Waits for a Neuron that has said goodbye or fallen silent, since a TASK for it would be lost."""
+        if self._silent_probes > 1 or (self._gone_until and not self._present):
+            await self.until_present(self._patience_s)
+
+    @property
+    def _patience_s(self) -> float:
+        return DEAD_S if self._present else ABSENT_S
 
     def _absent(self) -> Unreachable:
         return Unreachable(

@@ -28,7 +28,7 @@ from cosmo_deerflow.synapse.context import VIA, Origin
 from cosmo_deerflow.synapse.driver import NeuronClient, TraceState, unsubscribe
 from cosmo_deerflow.synapse.registry import subject
 from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, asked_in, context_of
-from cosmo_deerflow.synapse.sizes import limit_of
+from cosmo_deerflow.synapse.sizes import is_ordered, limit_of
 
 Ask = Callable[[Mapping[str, JsonValue]], Awaitable[JsonValue]]
 """Puts a CLARIFICATION's payload to the model, and gives its answer."""
@@ -74,7 +74,9 @@ async def open_targets(process: Connections) -> dict[str, Target]:
     await requests.start(stack)
     for name, tool in tools.items():
         if tool.neuron:
-            client = await stack.enter_async_context(NeuronClient(dendrite, tool.neuron, PROBE_EVERY_S))
+            client = NeuronClient(dendrite, tool.neuron, PROBE_EVERY_S)
+            if not is_ordered(synapse):  # there a subscription may take seconds to make, so it is kept between calls
+                await stack.enter_async_context(client.listening())
             targets[name] = NeuronTarget(client, tool)
         elif not tool.agent:
             targets[name] = (EffectorTarget if tool.effector else EngramTarget)(requests, tool)
@@ -128,6 +130,10 @@ class NeuronTarget:
 
     async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         _refuse_forged_answer(arguments)
+        async with self._client.listening():
+            return await self._call(arguments, origin, ask)
+
+    async def _call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         if self._client.probe:
             await self._client.probe.until_present(_patience_s(self._tool))
         with self._client.open(marked(new_trace_id())) as task:

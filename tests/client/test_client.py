@@ -279,6 +279,21 @@ async def test_a_task_that_is_lost_is_sent_again_if_it_has_a_key(standin, monkey
     assert len(standin.runs) == 1
 
 
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_a_request_waits_for_a_host_that_is_being_restarted(standin, embed_host, connect, is_new):
+    namespace = f"n{secrets.token_hex(4)}"
+    client = await connect(host := await embed_host(standin, namespace=namespace), "dendrite")
+    handle = (await client.run("@tokens 2")).handle
+    await host.stop()
+    await asyncio.sleep(0.1)
+    asking = asyncio.ensure_future(client.run("@tokens 2") if is_new else client.job(handle).result())
+    await asyncio.sleep(0.1)
+    await embed_host(standin, namespace=namespace)
+    async with asyncio.timeout(20):  # a TASK that was lost would be waited for longer
+        assert (await asking).text == words(2)
+    assert len(standin.runs) == 1 + is_new
+
+
 async def test_a_first_task_that_is_lost_is_an_error_though_a_replica_answers_probes(standin, monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.synapse.liveness.KEEPALIVE_S", 0.1)
     monkeypatch.setattr("cosmo_deerflow.synapse.liveness.PROBE_EVERY_S", 0.15)

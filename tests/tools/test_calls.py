@@ -6,6 +6,7 @@ import re
 
 import pytest
 from cosmonapse import Axon, InMemoryEngram, new_trace_id, recalled_signal
+from nats.errors import NoRespondersError
 
 from cosmo_deerflow import DeerFlowNeuron, SynadiaAxon, SynadiaDendrite, SynadiaNeuron
 from cosmo_deerflow.model.tool_calls import marked
@@ -170,6 +171,18 @@ async def test_deerflow_refuses_its_own_tools_by_any_route(serve, team, embed_ho
     for name in tools:
         assert "DeerFlow may not call itself" in await server.error(name, prompt="hello"), name
     assert not standin.runs
+
+
+async def test_between_calls_the_tools_are_not_sent_the_namespaces_progress(server, team):
+    async def is_unheard():
+        try:
+            await team.nc.request(f"cosmonapse.{team.name}.CONTEXT_SYNC", b"{}", 0.2)
+        except (TimeoutError, NoRespondersError) as error:
+            return isinstance(error, NoRespondersError)
+
+    for _ in range(2):
+        assert await server.text("helper", prompt="this") == "helped with this"
+        assert await is_unheard() or await is_unheard()
 
 
 async def test_a_hundred_calls_run_at_once(server):
