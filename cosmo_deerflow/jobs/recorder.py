@@ -46,12 +46,8 @@ class Recorder:
             return Output()
         where, data = job.conversation, verdict.data
         gateway, paths = self.accounts.client(where.user), list(dict.fromkeys(job.run.files + outcome.files))
-        presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else []
-        documents = [
-            await self.texts.read_copy(file, 0, file.size)
-            for file in presented
-            if file.copy and file.name.lower().endswith((".md", ".markdown"))
-        ]
+        presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else {}
+        documents = [await self.texts.read_copy(file, 0, file.size) for file, cites in presented.items() if cites]
         find = partial(sources.cited_in, outcome.answer, data, documents)
         is_long = len(outcome.answer) + sum(map(len, documents)) > LONG_TEXT
         cited = await asyncio.to_thread(find) if is_long else find()
@@ -71,27 +67,30 @@ class Recorder:
 
     async def _copy_all(
         self, gateway: Gateway, job: Job, paths: dict[str, str], ended: RunInfo | None
-    ) -> list[PresentedFile]:
+    ) -> dict[PresentedFile, bool]:
+        """Each file, and whether it may cite a source."""
         earlier = [file for _, output in await self.texts.outputs(job) for file in output.files]
-        room, presented = MAX_COPIED_BYTES - sum(file.size for file in earlier if file.copy), []
+        room, presented = MAX_COPIED_BYTES - sum(file.size for file in earlier if file.copy), {}
         since = await history.written_since(gateway, job.conversation.thread_id, ended.run_id, job.run) if ended else ()
         for name, path in paths.items():
-            file = PresentedFile(name, path)
+            file, cites = PresentedFile(name, path), False
             try:
                 if path in since:
                     raise changed(name)
-                file = await self._copy(gateway, job, file, room, unix_time(ended.updated_at) if ended else 0)
+                file, cites = await self._copy(gateway, job, file, room, unix_time(ended.updated_at) if ended else 0)
                 room -= file.size if file.copy else 0
             except (NotFound, FileForbidden) as error:
                 file = replace(file, problem=Failure.of(error))
-            presented.append(file)
+            presented[file] = cites
         return presented
 
-    async def _copy(self, gateway: Gateway, job: Job, file: PresentedFile, room: int, ended: float) -> PresentedFile:
+    async def _copy(
+        self, gateway: Gateway, job: Job, file: PresentedFile, room: int, ended: float
+    ) -> tuple[PresentedFile, bool]:
         """A file that there is no `room` for stays in DeerFlow, with its size and ETag to know it by."""
         copy, offset, length = secrets.token_hex(12), 0, CHUNKS_AT_ONCE * CHUNK_BYTES
         fetch = partial(gateway.download, job.conversation.thread_id, file.path, length=length)
-        piece = await fetch(0)
+        piece, scan = await fetch(0), sources.AddressScan(file.name)
         while True:
             if not piece:
                 raise gone(file.name)
@@ -99,10 +98,9 @@ class Recorder:
                 raise changed(file.name)
             file = replace(file, size=piece.size, etag=piece.etag)
             if file.size > room:
-                return file
-            storing = self.texts.add_chunks(job, copy, offset, piece.data)
+                return file, False
+            keeping = self.texts.add_chunks(job, copy, offset, piece.data), asyncio.to_thread(scan.feed, piece.data)
             if (offset := offset + length) >= file.size:
-                await storing
-                break
-            _, piece = await asyncio.gather(storing, fetch(offset))
-        return replace(file, copy=copy)
+                await asyncio.gather(*keeping)
+                return replace(file, copy=copy), scan.has_found
+            piece, _, _ = await asyncio.gather(fetch(offset), *keeping)

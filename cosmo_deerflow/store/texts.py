@@ -80,9 +80,9 @@ class TextStore(Rows):
 
         def add() -> Work[None]:
             insert = f"INSERT INTO cosmo_chunks SELECT $5, $6, $7, $8 FROM cosmo_conversations WHERE {SERVED}"
-            where = *self.served, job.conversation.thread_id
+            where, view = (*self.served, job.conversation.thread_id), memoryview(data)
             for at in range(0, len(data), CHUNK_BYTES):
-                yield f"{insert} AND thread_id = $4", *where, copy, start + at, job.id, data[at : at + CHUNK_BYTES]
+                yield f"{insert} AND thread_id = $4", *where, copy, start + at, job.id, view[at : at + CHUNK_BYTES]
 
         await self.database.write(add())
 

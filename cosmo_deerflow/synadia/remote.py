@@ -320,7 +320,8 @@ class ChunkStream:
                 raise PartLost("The NATS connection was interrupted, so part of the answer may have been lost")
             return self.reader.finish()
         elif agent.takes_input and message.data.startswith(RAW):
-            return self.reader.feed_raw(message.data)
+            self.reader.feed_raw(message.data)
+            return None
         try:
             chunk = decode_chunk(message.data) if message.data else None
         except (sdk.ProtocolError, ValueError, RecursionError) as error:

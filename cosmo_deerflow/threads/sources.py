@@ -1,5 +1,6 @@
 """An answer's citations, and whether a tool of its conversation saw each."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,6 +10,22 @@ from cosmo_deerflow.model import ids, json_text, json_walk
 from cosmo_deerflow.model.results import Data, Source
 from cosmo_deerflow.model.sources import citations
 from cosmo_deerflow.model.urls import normal_url
+
+_SCHEME = re.compile(rb"https?[:\\&]")  # its colon may be escaped
+
+
+class AddressScan:
+    """Looks for the start of an address in the pieces of a Markdown file. A file with none need not be parsed."""
+
+    def __init__(self, name: str) -> None:
+        self.has_found = False
+        self._is_markdown = name.lower().endswith((".md", ".markdown"))
+        self._tail = b""
+
+    def feed(self, piece: bytes) -> None:
+        if self._is_markdown and not self.has_found:
+            text = (self._tail + piece).lower()
+            self.has_found, self._tail = bool(_SCHEME.search(text)), text[-len("https") :]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +41,7 @@ def mark(url: str) -> str:
 
 
 def cited_in(answer: str, data: Data | None, documents: Iterable[bytes]) -> list[Citation]:
-    """`documents` are the presented files that are Markdown."""
+    """`documents` are the presented Markdown files that may hold an address."""
     texts = [answer]
     if data:
         strings = map(str.strip, json_walk.strings(data.value, with_names=True))

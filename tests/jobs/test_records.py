@@ -73,6 +73,16 @@ async def test_a_large_file_comes_in_pieces_and_never_with_other_bytes(standin, 
     assert await piece(0) == content[:CHUNK_BYTES] if is_copied else "was changed" in await piece(0)
 
 
+@pytest.mark.parametrize("scheme", ["https://", "HTTP://", "https\\://", "http&#58;//"])
+async def test_an_address_is_a_source_wherever_the_pieces_of_its_file_are_cut(standin, replica, monkeypatch, scheme):
+    monkeypatch.setattr("cosmo_deerflow.jobs.recorder.CHUNKS_AT_ONCE", 1)
+    monkeypatch.setattr("cosmo_deerflow.jobs.recorder.CHUNK_BYTES", 16)
+    files = {f"{at}.md": f"{' ' * 8}\n{'x' * at} {scheme}a.example/{at}" for at in range(16)}
+    standin.script = lambda turn: Answer("Done.", files | {"other.txt": f"{scheme}b.example", "plain.md": "On HTTP"})
+    found = (await (await replica(standin)).ok("Report"))["meta"]["sources"]
+    assert sorted(source["url"].partition("//")[2] for source in found) == sorted(f"a.example/{n}" for n in range(16))
+
+
 async def test_programs_with_different_logins_share_a_store_and_nothing_in_it(replica, short_leases):
     async with StandInGateway(login=LOGIN, accounts=dict([OTHER])) as standin:
         ours = await replica(GatewayAt(standin.url, LOGIN))
