@@ -9,20 +9,18 @@ import click
 from cosmo_deerflow.cli.flags import setting_flags
 from cosmo_deerflow.cli.start import host_settings, side_flags
 from cosmo_deerflow.cli.terminal.options import word
-from cosmo_deerflow.errors import nearest, quoted
 from cosmo_deerflow.host.checks import serves_neuron
 from cosmo_deerflow.host.host import agent_service, neuron_service
 from cosmo_deerflow.host.process import Process
 from cosmo_deerflow.jobs.erasing import WHAT_STAYS
 from cosmo_deerflow.jobs.runtime import Runtime
 from cosmo_deerflow.model.requests import Caller
-from cosmo_deerflow.settings.loading import CALLER_NAMES, Settings
+from cosmo_deerflow.settings.loading import Settings
 
 
 def _caller(name: str, settings: Settings) -> Caller:
     if not (caller := settings.caller_named(name)):
-        hint = nearest(name, settings.callers) or f": {CALLER_NAMES}"
-        raise click.UsageError(f"There is no caller {quoted(name)}{hint}")
+        raise click.UsageError(f"There is {settings.no_such_caller(name)}")
     return caller
 
 

@@ -43,6 +43,14 @@ class Changes:
             raise Refused(None)
         return later
 
+    async def until(self, job: Job, is_reached: Callable[[Job], bool], timeout_s: float | None = None) -> Job:
+        """The job once `is_reached`, or as it stands after `timeout_s`. Raises Refused if it is gone."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not is_reached(job):
+                    job = await self.next(job)
+        return job
+
     async def run(self) -> None:
         while True:
             await asyncio.sleep(POLL_S)

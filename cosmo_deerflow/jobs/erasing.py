@@ -1,6 +1,5 @@
 """Erases conversations, here and in DeerFlow: on request, for a whole caller, and once they have been idle too long."""
 
-import asyncio
 import logging
 import time
 from contextlib import suppress
@@ -102,10 +101,8 @@ class Eraser:
         try:
             if (job := await self.store.latest(where.thread_id)) and job.is_under_way:
                 job, _ = await self.follower.stop(job)
-                with suppress(TimeoutError, Refused):  # its owner counts its last tokens
-                    async with asyncio.timeout(SETTLE_S):
-                        while job.is_under_way:
-                            job = await self.follower.changes.next(job)
+                with suppress(Refused):  # its owner counts its last tokens
+                    await self.follower.changes.until(job, lambda later: not later.is_under_way, SETTLE_S)
             gateway = self._accounts.client(where.user)
             if (run := await gateway.latest_run(where.thread_id)) and run.active:  # as from DeerFlow's UI
                 await cancel_run(gateway, where.thread_id, run.run_id)

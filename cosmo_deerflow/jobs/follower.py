@@ -59,9 +59,7 @@ class Follower:
 
     async def accepted(self, job: Job) -> Job:
         """The job once it can no longer be undone. Raises Refused if it is."""
-        while job.tentative:
-            job = await self.changes.next(job)
-        return job
+        return await self.changes.until(job, lambda later: not later.tentative)
 
     async def follow(self, job: Job, reader: TurnReader, *, is_told: bool = False) -> Job:
         """The job once it asks or has ended. `is_told` is for its own caller, who has had its handle.
@@ -135,14 +133,11 @@ class Follower:
 
     async def _tell_owner(self, job: Job) -> None:
         """Of a run's end, if its owner seems not to have seen it. One with a caller may only be sending slowly."""
-        if job.run.detached and job.runs(run_id := job.run_id):
-            try:
-                async with asyncio.timeout(SETTLE_S / 2):
-                    while job.runs(run_id):
-                        job = await self.changes.next(job)
-            except TimeoutError:
-                with suppress(Refused):
-                    await self.store.update(job, Follow(ended=run_id))
+        if job.run.detached:
+            later = await self.changes.until(job, lambda later: not later.runs(job.run_id), SETTLE_S / 2)
+            with suppress(Refused):
+                if later.runs(job.run_id):
+                    await self.store.update(later, Follow(ended=job.run_id))
 
     async def stop(self, job: Job) -> tuple[Job, bool]:
         """The job, and whether it is stopped. Its run is cancelled from here too, since its owner may be dead."""

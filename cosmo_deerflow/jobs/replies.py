@@ -19,7 +19,7 @@ from cosmo_deerflow.jobs.recorder import changed, gone
 from cosmo_deerflow.model.events import FileSoFar, Text
 from cosmo_deerflow.model.files import File
 from cosmo_deerflow.model.jobs import Job
-from cosmo_deerflow.model.requests import FileRequest, RequestContext
+from cosmo_deerflow.model.requests import FileRequest, RequestContext, check_offset
 from cosmo_deerflow.model.results import Answer, Data, FilePiece, TextPiece
 from cosmo_deerflow.model.stored import Output, PresentedFile
 from cosmo_deerflow.store.texts import CHUNK_BYTES, TextStore
@@ -86,7 +86,7 @@ class Replies:
         if request.part:
             return await self.answer(job, replace(outputs[0], text=""), replace(context, reply_bytes=0))
         if name is None:
-            _check_offset(offset, len(text := outputs[0].text))
+            check_offset(offset, len(text := outputs[0].text))
             return TextPiece(job.ids, text[offset : offset + context.text_chars], offset, len(text), names)
         for file in (file for output in outputs for file in output.files if file.name == name):
             data = await self._read(job, file, offset, min(context.file_bytes, CHUNK_BYTES))
@@ -96,7 +96,7 @@ class Replies:
     async def _read(self, job: Job, file: PresentedFile, offset: int, length: int) -> bytes:
         if file.problem:
             raise file.problem.error()
-        _check_offset(offset, file.size)
+        check_offset(offset, file.size)
         if file.copy:
             return await self.texts.read_copy(file, offset, length)
         where = job.conversation
@@ -134,8 +134,3 @@ class Replies:
             error.then("With wrap_up (/wrap-up), a job writes one before its budget is spent")
         hints = [f"to go on, {', or '.join(ways)}"] * bool(ways) + ["to start afresh, use a new key"] * bool(job.key)
         error.then((hint := "; ".join(hints))[:1].upper() + hint[1:])
-
-
-def _check_offset(offset: int, size: int) -> None:
-    if offset > size:
-        raise BadInput(f"The offset {offset} is past the end, at {size}")

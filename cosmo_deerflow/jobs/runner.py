@@ -59,7 +59,7 @@ from cosmo_deerflow.model.jobs import (
 from cosmo_deerflow.model.steering import Steering, StopReason
 from cosmo_deerflow.model.stored import Output, Prompt
 from cosmo_deerflow.model.tool_calls import BUS_PREFIX, is_unanswered
-from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.store.jobs import Texts
 from cosmo_deerflow.store.texts import TextStore
 from cosmo_deerflow.threads import runs
@@ -78,7 +78,7 @@ _OUTCOMES = {"resume": "resumed", "repair": "repaired", "steer": "steered"}
 class Runner:
     """Drives the job of one lease until it asks or ends. `output` is then what it left."""
 
-    settings: RunSettings
+    settings: Settings
     accounts: Accounts
     texts: TextStore
     recorder: Recorder
@@ -288,8 +288,8 @@ class Runner:
 
     async def _check_required(self, name: str, error: str) -> None:
         """The tools server stops such a job itself, unless it is the server that is away."""
-        tool = name.removeprefix(BUS_PREFIX)
-        if tool != name and tool in self.settings.required_tools and is_unanswered(tool, error) and not self.job.stop:
+        declared = self.settings.tools.get(tool := name.removeprefix(BUS_PREFIX))
+        if tool != name and declared and declared.required and is_unanswered(tool, error) and not self.job.stop:
             await self.lease.update(Stop(Failure.of_tool(tool, "DeerFlow got no answer from the tools server")))
 
     async def _keep_pace(self, used: int, has_called: bool, goes_on: bool) -> None:

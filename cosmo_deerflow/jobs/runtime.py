@@ -5,7 +5,7 @@ from cosmo_deerflow.bus.streams import Connect
 from cosmo_deerflow.concurrency import FAREWELL_S, BackgroundTasks, InFlight, Limiter, Shares
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.jobs.reports import Reports
-from cosmo_deerflow.settings.runs import RunSettings
+from cosmo_deerflow.settings.loading import Settings
 from cosmo_deerflow.store.opening import database_for
 from cosmo_deerflow.threads.accounts import Accounts
 
@@ -16,7 +16,7 @@ LEAST_WATCHERS = 64
 class Runtime:
     """Makes and closes those parts. `nats` is used only for `object_store` and `job_queue`."""
 
-    def __init__(self, settings: RunSettings, nats: Connect) -> None:
+    def __init__(self, settings: Settings, nats: Connect) -> None:
         self.settings = settings
         self.nats = nats
         self.bucket = Bucket(settings.object_store, nats) if settings.object_store else None

@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass
 
 from cosmo_deerflow import schemas
-from cosmo_deerflow.errors import BadInput, Forbidden, one_line
+from cosmo_deerflow.errors import Forbidden, one_line
 from cosmo_deerflow.jobs.events import iso_time
 from cosmo_deerflow.model import questions, steering, times
 from cosmo_deerflow.model.details import brief
 from cosmo_deerflow.model.ids import Handle
 from cosmo_deerflow.model.jobs import Job
-from cosmo_deerflow.model.requests import Caller, ListRequest, TranscriptRequest
+from cosmo_deerflow.model.requests import Caller, ListRequest, TranscriptRequest, check_offset
 from cosmo_deerflow.model.results import CallInfo, ErrorInfo, FileInfo, JobInfo, JobPage, JobStatus, Transcript
 from cosmo_deerflow.model.stored import Output, Prompt
 from cosmo_deerflow.store.jobs import JobStore
@@ -83,8 +83,7 @@ class Views:
                 handle = str(Handle(one.conversation.locator, run_id)) if run_id else one.ids.handle
                 presented += [FileInfo(f.name, f.size, handle) for f in (output or Output()).files if not f.problem]
         text, offset = "\n\n".join(parts) + "\n", request.offset
-        if offset > len(text):
-            raise BadInput(f"The offset {offset} is past the end, at {len(text)}")
+        check_offset(offset, len(text))
         return Transcript(text[offset : offset + most_chars], offset, len(text), () if offset else tuple(presented))
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from cosmo_deerflow.errors import BadInput
 from cosmo_deerflow.model.events import Emit, ignore
 from cosmo_deerflow.model.files import Attachment, StoredObject
 from cosmo_deerflow.model.results import JobState
@@ -101,6 +102,11 @@ class StopRequest:
     """A request to cancel a job."""
 
     job: JobRef
+
+
+def check_offset(offset: int, size: int) -> None:
+    if offset > size:
+        raise BadInput(f"The offset {offset} is past the end, at {size}")
 
 
 @dataclass(frozen=True, slots=True)

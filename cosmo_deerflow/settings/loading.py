@@ -103,9 +103,11 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
         for name, tool in self.tools.items():
             for caller in tool.callers or ():
                 if not self.caller_named(caller):
-                    hint = nearest(caller, self.callers) or f": {CALLER_NAMES}"
-                    raise ValueError(f"tools.{name}.callers: there is no caller {quoted(caller)}{hint}")
+                    raise ValueError(f"tools.{name}.callers: there is {self.no_such_caller(caller)}")
         return self
+
+    def no_such_caller(self, name: str) -> str:
+        return f"no caller {quoted(name)}{nearest(name, self.callers) or f': {CALLER_NAMES}'}"
 
     def caller_named(self, name: str) -> Caller | None:
         """The caller with that name or NKey, in any letter case. CALLER_NAMES says which names there are."""
@@ -114,10 +116,6 @@ class Settings(ToolServerSettings, RunSettings, AgentSettings, NatsSettings):
         known = {name.casefold(): Caller(caller.identity) for name, caller in self.callers.items()}
         known |= {caller.label: caller for caller in (Caller(), Caller(anonymous=True))}
         return known.get(name.casefold())
-
-    @property
-    def required_tools(self) -> set[str]:
-        return {name for name, tool in self.tools.items() if tool.required}
 
     def redacted(self) -> dict[str, JsonValue]:
         shown_values = {

@@ -18,10 +18,6 @@ AnyCaseMode = Annotated[Mode, BeforeValidator(lambda mode: mode.lower() if isins
 class RunSettings(GatewaySettings, HostSettings):
     """The settings of DeerFlow's runs and jobs."""
 
-    @property
-    def required_tools(self) -> set[str]:
-        return set()
-
     mode: AnyCaseMode = Field("flash", description="flash, thinking, pro (plans) or ultra (subagents too).")
     model: str | None = Field(None, description="A model of DeerFlow's config. Default: its first.")
     assistant: str = Field("lead_agent", pattern=ASSISTANT_PATTERN, description="The DeerFlow agent to run.")

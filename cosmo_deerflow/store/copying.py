@@ -10,22 +10,23 @@ import re
 import sqlite3
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, cast
 
-from cosmo_deerflow.errors import BadSetting, Busy, StoreFailed
-from cosmo_deerflow.settings.common import shown
+from cosmo_deerflow.errors import BadSetting, BridgeError, Busy
 from cosmo_deerflow.settings.runs import SQLITE
 from cosmo_deerflow.store import schema
-from cosmo_deerflow.store.database import TIMEOUT_S, Row
+from cosmo_deerflow.store.database import Database, Row
 from cosmo_deerflow.store.opening import database_at
-from cosmo_deerflow.store.sqlite import MEMORY
+from cosmo_deerflow.store.sqlite import MEMORY, Sqlite
 
 if TYPE_CHECKING:
     import asyncpg
+
+    from cosmo_deerflow.store.postgres import Postgres
 
 LEAVING_S = 2.0  # for the connections of a host that has just stopped to close
 ROWS_AT_ONCE = 16  # a row may hold megabytes
@@ -57,8 +58,6 @@ async def back_up(url: str, path: Path) -> int:
 
 async def restore(source: str, target: str) -> int:
     """Copies the store at one URL into the empty one at another. No host may use either. Gives the number of jobs."""
-    if database_at(source).name == database_at(target).name:
-        raise BadSetting(f"{database_at(source).name} is the job store itself: set job_store to the new one first")
     return await _copy(source, target, "sole reader")
 
 
@@ -72,47 +71,46 @@ async def _all(end: _End, statement: str) -> list[Row]:
     return [row async for row in end.rows(statement)]
 
 
-async def _migrate(url: str) -> None:
-    async with aclosing(database_at(url)) as database:
+async def _migrate(database: Database) -> None:
+    async with aclosing(database):
         await database.open()
 
 
 async def _copy(source_url: str, target_url: str, access: Access) -> int:
     if SQLITE + MEMORY in (source_url, target_url):
         raise BadSetting("A job store in memory belongs to one process, and cannot be copied")
-    async with _opened(source_url, access) as source:
-        is_current = await _all(source, "SELECT version FROM cosmo_store") == [(len(schema.MIGRATIONS),)]
-    if not is_current:
-        await _migrate(source_url)  # this refuses a newer schema
-    await _migrate(target_url)
-    async with _opened(source_url, access) as source, _opened(target_url, "sole writer") as target:
-        for table in _tables():
-            if await _all(target, f"SELECT 1 FROM {table} LIMIT 1"):
-                raise BadSetting(f"The job store {database_at(target_url).name} is not empty").then(
-                    "Nothing was copied. Set job_store to a new file or database"
-                )
-        for table in ("cosmo_store", *_tables()):
-            await target.fill(table, source.rows(f"SELECT * FROM {table}"))
-        [(jobs,)] = await _all(target, "SELECT count(*) FROM cosmo_jobs")
+    old, new = database_at(source_url), database_at(target_url)
+    if old.name == new.name:
+        raise BadSetting(f"{old.name} is the job store itself: set job_store to the new one first")
+    try:
+        async with _opened(old, access) as source:
+            is_current = await _all(source, "SELECT version FROM cosmo_store") == [(len(schema.MIGRATIONS),)]
+        if not is_current:
+            await _migrate(old)  # this refuses a newer schema
+        await _migrate(new)
+        async with _opened(old, access) as source, _opened(new, "sole writer") as target:
+            for table in _tables():
+                if await _all(target, f"SELECT 1 FROM {table} LIMIT 1"):
+                    raise BadSetting(f"The job store {new.name} is not empty: set job_store to a new file or database")
+            for table in ("cosmo_store", *_tables()):
+                await target.fill(table, source.rows(f"SELECT * FROM {table}"))
+            [(jobs,)] = await _all(target, "SELECT count(*) FROM cosmo_jobs")
+    except BridgeError as error:
+        raise error.then("Nothing was copied") from None
     return int(jobs)
 
 
-def _opened(url: str, access: Access) -> AbstractAsyncContextManager[_End]:
-    name = database_at(url).name
-    return _sqlite(Path(name), access) if url.startswith(SQLITE) else _postgres(url, access)
+def _opened(database: Database, access: Access) -> AbstractAsyncContextManager[_End]:
+    return _sqlite(database, access) if isinstance(database, Sqlite) else _postgres(cast("Postgres", database), access)
 
 
-def _in_use(name: object) -> Busy:
-    return Busy(f"The job store {name} is in use: stop its hosts, and any `cosmo-deerflow tools`")
-
-
-def _failed(name: object, cause: object) -> StoreFailed:
-    return StoreFailed(f"Nothing was copied, since the job store {name} cannot be used: {cause}")
+def _in_use(database: Database) -> Busy:
+    return Busy(f"The job store {database.name} is in use: stop its hosts, and any `cosmo-deerflow tools`")
 
 
 @dataclass
 class _SqliteEnd:
-    path: Path
+    database: Sqlite
     connection: sqlite3.Connection
 
     async def rows(self, statement: str) -> AsyncIterator[Row]:
@@ -122,7 +120,7 @@ class _SqliteEnd:
                     await asyncio.sleep(0)  # lets Ctrl-C in
                 yield row
         except sqlite3.Error as error:  # named here, or the other end would take it for its own
-            raise _failed(self.path, error) from None
+            raise self.database.failure(error) from None
 
     async def fill(self, table: str, rows: AsyncIterator[Row]) -> None:
         self.connection.execute(f"DELETE FROM {table}")
@@ -131,8 +129,8 @@ class _SqliteEnd:
 
 
 @asynccontextmanager
-async def _sqlite(path: Path, access: Access) -> AsyncIterator[_End]:
-    if not path.is_file():
+async def _sqlite(database: Sqlite, access: Access) -> AsyncIterator[_End]:
+    if not (path := Path(database.name)).is_file():
         raise BadSetting(f"There is no job store at {path}")
     try:
         with closing(sqlite3.connect(path, LEAVING_S, isolation_level=None)) as connection:
@@ -142,20 +140,20 @@ async def _sqlite(path: Path, access: Access) -> AsyncIterator[_End]:
                 connection.executescript("PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL")
             connection.execute("BEGIN EXCLUSIVE" if access == "sole writer" else "BEGIN")
             connection.execute("PRAGMA schema_version")
-            yield _SqliteEnd(path, connection)
+            yield _SqliteEnd(database, connection)
             connection.commit()
     except sqlite3.Error as error:
         is_locked = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-        raise (_in_use(path) if is_locked else _failed(path, error)) from None
+        raise (_in_use(database) if is_locked else database.failure(error)) from None
 
 
 @dataclass
 class _PostgresEnd:
-    url: str
+    database: "Postgres"
     connection: "asyncpg.Connection[asyncpg.Record]"
 
     async def rows(self, statement: str) -> AsyncIterator[Row]:
-        with _postgres_errors(self.url):  # named here, or the other end would take them for its own
+        with self.database.naming_errors():  # named here, or the other end would take them for its own
             async for row in self.connection.cursor(statement, prefetch=ROWS_AT_ONCE):
                 yield tuple(row)
 
@@ -164,40 +162,21 @@ class _PostgresEnd:
         await self.connection.copy_records_to_table(table, records=rows)
 
 
-@contextmanager
-def _postgres_errors(url: str) -> Iterator[None]:
-    import asyncpg
-
-    try:
-        yield
-    except asyncpg.PostgresError as error:
-        raise _failed(shown(url), error.args[0]) from None
-    except asyncpg.ClientConfigurationError:  # its text may quote the URL
-        raise _failed(shown(url), "its URL has a parameter that is not valid") from None
-    except (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
-        raise _failed(shown(url), f"PostgreSQL is away ({str(error) or 'it does not answer'})") from None
-
-
 @asynccontextmanager
-async def _postgres(url: str, access: Access) -> AsyncIterator[_End]:
-    import asyncpg
-
-    from cosmo_deerflow.store.postgres import APPLICATION
-
+async def _postgres(database: "Postgres", access: Access) -> AsyncIterator[_End]:
     hosts = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1"
-    session = {"application_name": f"{APPLICATION} copy", "lock_timeout": f"{TIMEOUT_S}s"}
-    with _postgres_errors(url):
-        connection = await asyncpg.connect(url, timeout=2 * TIMEOUT_S, server_settings=session)
+    with database.naming_errors():
+        connection = await database.connect_apart()
         try:
             give_up_at = time.monotonic() + LEAVING_S
-            while access != "snapshot" and await connection.fetchval(hosts, APPLICATION):
+            while access != "snapshot" and await connection.fetchval(hosts, database.APPLICATION):
                 if time.monotonic() > give_up_at:
-                    raise _in_use(shown(url))
+                    raise _in_use(database)
                 await asyncio.sleep(0.05)
             await connection.transaction(isolation="repeatable_read").start()
             if access != "snapshot":  # a host that starts now writes to this table first, and so cannot begin
                 await connection.execute("LOCK TABLE cosmo_store IN EXCLUSIVE MODE")
-            yield _PostgresEnd(url, connection)
+            yield _PostgresEnd(database, connection)
             await connection.execute("COMMIT")
         finally:
             connection.terminate()

@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import asyncpg
 
@@ -11,7 +12,6 @@ from cosmo_deerflow.store import database
 from cosmo_deerflow.store.database import Conflict, Database, Effort, Row, T, Work
 
 POOL_SIZE = 8
-APPLICATION = "cosmo-deerflow"  # by this name, a copy of the store finds the hosts that use it
 _SCHEMA_LOCK = 0x636F736D6F  # any number that all hosts agree on
 # The classes of SQLSTATE that may pass: the connection, a rollback, resources, locks, a shutdown, the disk.
 _PASSING = ("08", "25P03", "40", "53", "55", "57", "58")
@@ -30,6 +30,8 @@ async def _keep_session(_: object) -> None:
 class Postgres(Database):
     """The database at a `postgresql://` URL."""
 
+    APPLICATION = "cosmo-deerflow"  # by this name, a copy of the store finds the hosts that use it
+
     def __init__(self, url: str) -> None:
         super().__init__(shown(url))
         self._url = url
@@ -44,13 +46,18 @@ class Postgres(Database):
         yield "SELECT pg_advisory_xact_lock($1)", _SCHEMA_LOCK
 
     async def _run(self, work: Work[T], effort: Effort, *, writes: bool) -> T:
-        try:
+        with self.naming_errors():
             async with asyncio.timeout(2 * database.TIMEOUT_S), (await self._pool()).acquire() as connection:
                 try:
                     return await _attempt(connection, work, writes)
                 except asyncio.CancelledError:
                     connection.terminate()  # to hand it back would wait for a server that may never answer
                     raise
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
         except (asyncpg.UniqueViolationError, asyncpg.DeadlockDetectedError):
             raise Conflict from None
         except asyncpg.PostgresError as error:
@@ -60,12 +67,17 @@ class Postgres(Database):
         except (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             raise self.failure(f"PostgreSQL is away ({str(error) or 'it does not answer'})") from None
 
+    async def connect_apart(self) -> "asyncpg.Connection[asyncpg.Record]":
+        """A connection outside the pool, whose transaction may last."""
+        session = {"application_name": f"{self.APPLICATION} copy", "lock_timeout": f"{database.TIMEOUT_S}s"}
+        return await asyncpg.connect(self._url, timeout=2 * database.TIMEOUT_S, server_settings=session)
+
     async def _pool(self) -> "asyncpg.Pool[asyncpg.Record]":
         """A pool belongs to one event loop, and a program may call `asyncio.run` twice."""
         if (loop := asyncio.get_running_loop()) not in self._pools:
             limit_ms = str(int(database.TIMEOUT_S * 1000))  # a host that is paused must not keep its locks
             limits = {"idle_in_transaction_session_timeout": limit_ms, "lock_timeout": f"{limit_ms}ms"}
-            session = limits | {"application_name": APPLICATION}
+            session = limits | {"application_name": self.APPLICATION}
             pool = asyncpg.create_pool(
                 self._url, min_size=0, max_size=POOL_SIZE, reset=_keep_session, server_settings=session
             )

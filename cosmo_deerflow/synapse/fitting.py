@@ -3,8 +3,9 @@
 import json
 from dataclasses import replace
 
-from cosmo_deerflow.errors import BadInput, TooLarge
+from cosmo_deerflow.errors import TooLarge
 from cosmo_deerflow.model.json_object import Json
+from cosmo_deerflow.model.requests import check_offset
 from cosmo_deerflow.model.results import Answer, FilePiece, JobStatus, Result, TextPiece
 from cosmo_deerflow.synapse.outputs import write_result
 from cosmo_deerflow.synapse.sizes import SizeLimit
@@ -47,7 +48,6 @@ def _smaller(answer: Answer, size: SizeLimit) -> Answer:
 
 def piece_of_rest(rest: Answer, offset: int, size: SizeLimit) -> TextPiece:
     text = json.dumps(write_result(rest), separators=(",", ":"))
-    if offset > len(text):
-        raise BadInput(f"The offset {offset} is past the end, at {len(text)}")
+    check_offset(offset, len(text))
     length = max(size.room(write_result(TextPiece(rest.ids, "", offset, len(text), ()))) // WORST_BYTES_PER_ASCII, 1)
     return TextPiece(rest.ids, text[offset : offset + length], offset, len(text), ())
