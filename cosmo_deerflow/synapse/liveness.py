@@ -47,9 +47,13 @@ class LivenessProbe:
         self._has_spoken = asyncio.Event()
 
     async def begin(self) -> None:
-        """Call it on subscribing. Its probe shows that a Neuron exists, even one that then blocks at its first TASK."""
-        self._heard_at = self._asked_at = -math.inf  # its goodbye may have gone unheard
-        await self.probe()
+        """Call it on subscribing. A probe shows that a Neuron exists, even one that then blocks at its first TASK.
+
+        None is sent for a Neuron that is known: each Dendrite takes up to 0.1 s over each DISCOVER, one at a time.
+        """
+        self._heard_at = -math.inf  # its goodbye may have gone unheard
+        if not self._present:
+            await self.probe()
 
     def note(self, signal: Signal) -> None:
         sender = signal.directed.id if signal.directed and not signal.meta.get("standby") else None

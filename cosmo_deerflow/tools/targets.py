@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from synadia_ai.agents import Envelope
 
 from cosmo_deerflow.bus.connection import NatsConnection
+from cosmo_deerflow.concurrency import BackgroundTasks
 from cosmo_deerflow.errors import BadInput, BridgeError, Forbidden, quoted
 from cosmo_deerflow.model import questions
 from cosmo_deerflow.model.json_object import Json
@@ -26,6 +27,7 @@ from cosmo_deerflow.synadia.finder import AgentFinder
 from cosmo_deerflow.synadia.remote import RemoteAgent
 from cosmo_deerflow.synapse.context import VIA, Origin
 from cosmo_deerflow.synapse.driver import NeuronClient, TraceState, unsubscribe
+from cosmo_deerflow.synapse.liveness import FRESH_S
 from cosmo_deerflow.synapse.registry import subject
 from cosmo_deerflow.synapse.signals import Asked, Ending, Output, Permission, asked_in, context_of
 from cosmo_deerflow.synapse.sizes import is_ordered, limit_of
@@ -77,7 +79,7 @@ async def open_targets(process: Connections) -> dict[str, Target]:
             client = NeuronClient(dendrite, tool.neuron, PROBE_EVERY_S)
             if not is_ordered(synapse):  # there a subscription may take seconds to make, so it is kept between calls
                 await stack.enter_async_context(client.listening())
-            targets[name] = NeuronTarget(client, tool)
+            targets[name] = await stack.enter_async_context(aclosing(NeuronTarget(client, tool)))
         elif not tool.agent:
             targets[name] = (EffectorTarget if tool.effector else EngramTarget)(requests, tool)
     return targets
@@ -122,16 +124,29 @@ def _output(ending: Ending) -> JsonValue:
 
 
 class NeuronTarget:
-    """A Neuron, whose TASK's input is the arguments."""
+    """A Neuron, whose TASK's input is the arguments. Between calls it does not listen to the namespace."""
 
     def __init__(self, client: NeuronClient, tool: ToolSettings) -> None:
         self._client = client
         self._tool = tool
+        self._lingering = BackgroundTasks()
+
+    async def aclose(self) -> None:
+        await self._lingering.close()
+        await self._client.aclose()
 
     async def call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         _refuse_forged_answer(arguments)
-        async with self._client.listening():
+        await (listening := AsyncExitStack()).enter_async_context(self._client.listening())
+        try:
             return await self._call(arguments, origin, ask)
+        finally:
+            self._lingering.spawn(self._linger(listening))
+
+    async def _linger(self, listening: AsyncExitStack) -> None:
+        """A call that follows at once then knows from this one's reply that the Neuron is there."""
+        async with listening:
+            await asyncio.sleep(FRESH_S)
 
     async def _call(self, arguments: Json, origin: Origin, ask: Ask) -> JsonValue:
         if self._client.probe:

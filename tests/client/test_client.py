@@ -294,6 +294,24 @@ async def test_a_request_waits_for_a_host_that_is_being_restarted(standin, embed
     assert len(standin.runs) == 1 + is_new
 
 
+async def test_calls_outside_a_with_block_do_not_each_probe_the_namespace(standin):
+    probes = []
+
+    class CountsProbes(MemorySynapse):
+        async def publish(self, subject, signal):
+            probes.extend([signal] * subject.endswith(".DISCOVER"))
+            await super().publish(subject, signal)
+
+    dendrite = Dendrite(synapse=CountsProbes())
+    async with DeerFlowNeuron(deerflow_url=standin.url) as neuron:
+        dendrite.attach_axon(Axon(neuron_id="deerflow", neuron_fn=neuron))
+        async with dendrite:
+            client = Client.on(dendrite)
+            for _ in range(30):
+                assert await client.jobs() == []
+    assert 0 < len(probes) < 30
+
+
 async def test_a_first_task_that_is_lost_is_an_error_though_a_replica_answers_probes(standin, monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.synapse.liveness.KEEPALIVE_S", 0.1)
     monkeypatch.setattr("cosmo_deerflow.synapse.liveness.PROBE_EVERY_S", 0.15)

@@ -182,7 +182,7 @@ async def test_between_calls_the_tools_are_not_sent_the_namespaces_progress(serv
 
     for _ in range(2):
         assert await server.text("helper", prompt="this") == "helped with this"
-        assert await is_unheard() or await is_unheard()
+        assert any([await is_unheard() for _ in range(10)])
 
 
 async def test_a_hundred_calls_run_at_once(server):
