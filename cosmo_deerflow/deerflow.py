@@ -116,7 +116,7 @@ class ServiceNeuron(TextNeuron):
         finally:
             task.finalize |= bool(link and link.finalize)
         if isinstance(result, Answer) and isinstance(request, FileRequest):
-            result = piece_of_rest(result, request.offset, task.size)
+            result = piece_of_rest(result, request.offset)
         if isinstance(result, Answer):
             result = repaired(result, before) if isinstance(before, Answer) else result
             if isinstance(request, RunRequest) and request.is_chat:

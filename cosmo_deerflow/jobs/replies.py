@@ -87,7 +87,7 @@ class Replies:
             return await self.answer(job, replace(outputs[0], text=""), replace(context, reply_bytes=0))
         if name is None:
             check_offset(offset, len(text := outputs[0].text))
-            return TextPiece(job.ids, text[offset : offset + context.text_chars], offset, len(text), names)
+            return TextPiece(job.ids, text[offset:], offset, len(text), names)
         for file in (file for output in outputs for file in output.files if file.name == name):
             data = await self._read(job, file, offset, min(context.file_bytes, CHUNK_BYTES))
             return FilePiece(job.ids, File(name, file.size, data, offset, file.etag))

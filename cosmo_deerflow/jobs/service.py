@@ -178,7 +178,7 @@ class JobService:
                 case SteerRequest():
                     return await self._steer(request, caller)
                 case TranscriptRequest():
-                    return await self._transcript(request, context)
+                    return await self._transcript(request, caller)
                 case DeleteRequest():
                     return await self._delete(request, caller)
                 case StopRequest():
@@ -363,15 +363,15 @@ class JobService:
         said = "The job goes on with your words" if text else "The job is writing up what it has"
         return Notice(f"{said}. Get its answer with /result {job.ids.handle}", asdict(job.ids))
 
-    async def _transcript(self, request: TranscriptRequest, context: RequestContext) -> Transcript:
+    async def _transcript(self, request: TranscriptRequest, caller: Caller) -> Transcript:
         if request.conversation is None:
-            job = await self._lookup.job(context.caller, request.job)
+            job = await self._lookup.job(caller, request.job)
         else:
-            where = await self._lookup.conversation(context.caller, request.conversation)
+            where = await self._lookup.conversation(caller, request.conversation)
             if self._session or not (latest := await self.store.latest(where.thread_id)):
                 raise ids.unknown_conversation()
             job = latest
-        return await self._views.transcript(job, request, context.text_chars)
+        return await self._views.transcript(job, request)
 
     async def _delete(self, request: DeleteRequest, caller: Caller) -> Notice:
         if self._session:

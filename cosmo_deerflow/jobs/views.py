@@ -72,7 +72,7 @@ class Views:
             run_id=job.run_id,
         )
 
-    async def transcript(self, job: Job, request: TranscriptRequest, most_chars: int) -> Transcript:
+    async def transcript(self, job: Job, request: TranscriptRequest) -> Transcript:
         """Of the job's whole conversation, or of its latest `limit` jobs."""
         title, presented = await self.texts.title(job), []
         parts = [f"# {one_line(title or 'Conversation', 200)}"]
@@ -84,7 +84,7 @@ class Views:
                 presented += [FileInfo(f.name, f.size, handle) for f in (output or Output()).files if not f.problem]
         text, offset = "\n\n".join(parts) + "\n", request.offset
         check_offset(offset, len(text))
-        return Transcript(text[offset : offset + most_chars], offset, len(text), () if offset else tuple(presented))
+        return Transcript(text[offset:], offset, len(text), () if offset else tuple(presented))
 
 
 def _sections(job: Job, runs: list[tuple[str | None, Prompt | None, Output | None]]) -> list[str]:

@@ -218,7 +218,6 @@ class RequestContext:
     emit: Emit = ignore
     file_bytes: int = 1 << 62  # of one file or piece
     reply_bytes: int = 1 << 62  # of all files
-    text_chars: int = 1 << 62  # of a piece of text
     pushes_partial: bool = False  # a failed job's text and files so far are sent as events
     caller_vanished: Callable[[], bool] = field(default=lambda: False)  # rather than stopped the run
     confirm_caller: Callable[[], Awaitable[None]] = field(default=_nothing)  # raises if it has left

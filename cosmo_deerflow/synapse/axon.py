@@ -26,7 +26,7 @@ from cosmo_deerflow.synapse.context import CURRENT, Origin, SynadiaMeta, TaskCon
 from cosmo_deerflow.synapse.outputs import write_error
 from cosmo_deerflow.synapse.registry import census, claim_in, registers, subject
 from cosmo_deerflow.synapse.signals import SignalWriter, random_event_id
-from cosmo_deerflow.synapse.sizes import limit_of
+from cosmo_deerflow.synapse.sizes import WRAPPING_BYTES, limit_of
 
 log = logging.getLogger(__name__)
 
@@ -240,7 +240,7 @@ class StreamingAxon(Axon):
             decision = policy.decision_in(task) if self.glia else None
             reply = await (self._decided(task, decision) if decision is not None else self._run(task, task.parent_id))
             size = limit_of(self._synapse)
-            if size.room([reply.payload, reply.meta]) < 0:
+            if size.room([reply.payload, reply.meta]) + WRAPPING_BYTES < 0:
                 raise TooLarge(f"The reply is larger than this Synapse carries ({size.limit} bytes)")
         except BridgeError as error:
             payload = {name: value for name, value in write_error(error).items() if name != "__error__"}

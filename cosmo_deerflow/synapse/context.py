@@ -113,7 +113,6 @@ class TaskContext:
             link=link,
             file_bytes=min(room, (meta and meta.max_file_bytes) or room),
             reply_bytes=room,
-            text_chars=max(self.size.text_chars - 500, 1),
             pushes_partial=meta is not None,
             caller_vanished=lambda: self.stop_reason() in _NOT_WISHED,
             confirm_caller=CONFIRM_CALLER.get() if self.owns_input else _is_there,

@@ -6,19 +6,22 @@ from dataclasses import replace
 from cosmo_deerflow.errors import TooLarge
 from cosmo_deerflow.model.json_object import Json
 from cosmo_deerflow.model.requests import check_offset
-from cosmo_deerflow.model.results import Answer, FilePiece, JobStatus, Result, TextPiece
+from cosmo_deerflow.model.results import Answer, FilePiece, JobStatus, Result, TextPiece, Transcript
 from cosmo_deerflow.synapse.outputs import write_result
 from cosmo_deerflow.synapse.sizes import SizeLimit
-
-WORST_BYTES_PER_ASCII = 4  # a quote, escaped twice by the dev Synapse
 
 
 def fitted(result: Result, size: SizeLimit) -> Json:
     """`result` as a reply within `size`. Raises TooLarge for an answer whose text or data does not fit."""
     if isinstance(result, FilePiece):  # it was cut to fit
         return write_result(result)
-    while size.room(reply := write_result(result)) < 0:
-        if isinstance(result, TextPiece) and result.files:
+    most, least = max(size.room(""), 1), max(size.text_chars - 500, 1)  # the characters of a piece of text
+    if isinstance(result, TextPiece | Transcript):
+        result = replace(result, text=result.text[:most])
+    while (room := size.room(reply := write_result(result))) < 0:
+        if isinstance(result, TextPiece | Transcript) and (chars := len(result.text)) > least:
+            result = replace(result, text=result.text[: max(int(0.95 * chars * most / (most - room)), least)])
+        elif isinstance(result, TextPiece) and result.files:
             result = replace(result, files=())
         elif isinstance(result, JobStatus) and (calls := result.tool_calls):
             dropped = (len(calls) + 1) // 2
@@ -46,8 +49,7 @@ def _smaller(answer: Answer, size: SizeLimit) -> Answer:
     )
 
 
-def piece_of_rest(rest: Answer, offset: int, size: SizeLimit) -> TextPiece:
+def piece_of_rest(rest: Answer, offset: int) -> TextPiece:
     text = json.dumps(write_result(rest), separators=(",", ":"))
     check_offset(offset, len(text))
-    length = max(size.room(write_result(TextPiece(rest.ids, "", offset, len(text), ()))) // WORST_BYTES_PER_ASCII, 1)
-    return TextPiece(rest.ids, text[offset : offset + length], offset, len(text), ())
+    return TextPiece(rest.ids, text[offset:], offset, len(text), ())

@@ -13,6 +13,7 @@ from cosmo_deerflow.synapse.local import LocalSynapse
 from cosmo_deerflow.synapse.nats import NatsBus
 
 ENVELOPE_BYTES = 1024
+WRAPPING_BYTES = 256  # the part of those that is for what an Axon puts around its Neuron's reply
 WORST_BYTES_PER_CHAR = 14  # an emoji, escaped twice by the dev Synapse
 
 

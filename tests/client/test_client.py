@@ -243,6 +243,21 @@ async def test_on_the_dev_synapse_an_answer_and_a_file_larger_than_a_signal_are_
     await synapse.close()
 
 
+async def test_an_answer_near_the_size_of_a_signal_comes_whole_or_with_the_way_to_fetch_it(standin, dev_synapse):
+    synapse = await connect_synapse(dev_synapse)
+    dendrite = Dendrite(synapse=synapse)
+    dendrite.attach_axon(DeerFlowAxon(neuron_id="df", deerflow_url=standin.url, drain_s=0))
+    fits, too_long = 50_000, 70_000
+    async with dendrite:
+        while too_long - fits > 1:
+            standin.script = lambda turn, chars=(chars := (fits + too_long) // 2): "a" * chars
+            reply = (await dendrite.dispatch_and_wait(neuron="df", input={"prompt": "hi"}, timeout_s=30)).payload
+            assert reply["output"]["response"] == "a" * chars if "output" in reply else reply.get("handle"), reply
+            fits, too_long = (chars, too_long) if "output" in reply else (fits, chars)
+    await synapse.close()
+    assert 50_000 < fits < 60_000
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
