@@ -32,7 +32,7 @@ OTHER_WORKER_WAIT_S = 0.2
 # A finished run's buffer replays at once. When it has expired, 2.0 sends only heartbeats.
 REPLAY_TIMEOUT_S = 2
 READ_WINDOW_S = 0.089  # the longest that a token waits in the socket
-READ_GRID_S = 0.0085  # streams resume at multiples of this, and so share their wake-ups
+READ_GRID_S = 0.0283  # streams resume at multiples of this, and so share their wake-ups
 # A message is read at once until it has been this long and this many reads in coming, so that its
 # first token never waits, nor the end of a short answer.
 STEADY_S = 0.06
