@@ -74,10 +74,9 @@ class DendriteTransport:
                 with_files = None if fits else stored(request, files, self._bucket())
                 request = await stack.enter_async_context(with_files) if with_files else attached(request, files)
             await self._listen(stack)
-            if self._neuron.probe:
-                await self._neuron.probe.until_back()
             task = stack.enter_context(self._neuron.open())
             with _sending():
+                await self._neuron.until_back()
                 await task.send(write_request(request))
             try:
                 return await follow(request, next_item, task.stop if withdraws else None, on_event)

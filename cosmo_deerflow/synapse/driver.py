@@ -103,6 +103,12 @@ class NeuronClient:
             await self.probe.ask()
         raise Unreachable("The Synapse delivers nothing to this Dendrite, so no TASK was sent")
 
+    async def until_back(self) -> None:
+        """Waits for a Neuron that has said goodbye or fallen silent, since a TASK for it would be lost."""
+        await self.until_listening()
+        if self.probe and self.probe.is_away:
+            await self.probe.until_present(self.probe.patience_s)
+
     async def aclose(self) -> None:
         signals, self._signals = self._signals, None
         if signals:

@@ -79,7 +79,7 @@ class LivenessProbe:
     async def check(self, heard_at: float, *, sends_keepalives: bool) -> None:
         """Raises Unreachable if a TASK that has heard nothing since `heard_at` is lost. Call it every `every_s`."""
         now = time.monotonic()
-        if min(self._silent_probes * self.every_s, now - heard_at) >= self._patience_s:
+        if min(self._silent_probes * self.every_s, now - heard_at) >= self.patience_s:
             raise self._absent()
         if sends_keepalives:  # such an Axon shares its id with replicas, so only its own silence tells
             if now - heard_at > 3 * KEEPALIVE_S:
@@ -105,13 +105,13 @@ class LivenessProbe:
                 async with asyncio.timeout(min(FRESH_S, wait_s)):
                     await self._has_spoken.wait()
 
-    async def until_back(self) -> None:
-        """Waits for a Neuron that has said goodbye or fallen silent, since a TASK for it would be lost."""
-        if self._silent_probes > 1 or (self._gone_until and not self._present):
-            await self.until_present(self._patience_s)
+    @property
+    def is_away(self) -> bool:
+        """Whether the Neuron has said goodbye, or has left probes unanswered."""
+        return self._silent_probes > 1 or bool(self._gone_until and not self._present)
 
     @property
-    def _patience_s(self) -> float:
+    def patience_s(self) -> float:
         return DEAD_S if self._present else ABSENT_S
 
     def _absent(self) -> Unreachable:
