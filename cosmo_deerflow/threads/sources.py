@@ -11,6 +11,7 @@ from cosmo_deerflow.model.results import Data, Source
 from cosmo_deerflow.model.sources import citations
 from cosmo_deerflow.model.urls import normal_url
 
+SCAN_BYTES = 64 << 10  # that are copied at once
 _SCHEME = re.compile(rb"https?[:\\&]")  # its colon may be escaped
 
 
@@ -23,9 +24,12 @@ class AddressScan:
         self._tail = b""
 
     def feed(self, piece: bytes) -> None:
-        if self._is_markdown and not self.has_found:
-            text = (self._tail + piece).lower()
-            self.has_found, self._tail = bool(_SCHEME.search(text)), text[-len("https") :]
+        if self.has_found or not self._is_markdown:
+            return
+        for at in range(0, len(piece), SCAN_BYTES):
+            text = (self._tail + piece[at : at + SCAN_BYTES]).lower()
+            self.has_found |= bool(_SCHEME.search(text))
+            self._tail = text[-len("https") :]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """Leaving a run and coming back, as a caller who sends only text."""
 
 import asyncio
-import os
+import random
+from hashlib import sha256
 
 import psutil
 import pytest
@@ -129,7 +130,7 @@ async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, s
     host = psutil.Process((await start_host(standin)).process.pid)
     async with calling(nats_server.url) as caller:
         await caller.ask("@artifact 1")
-        report = os.urandom(50 << 20)
+        report = random.Random(1).randbytes(50 << 20)
         standin.script = lambda turn: Answer("Done.", {"report.md": report})
         before = peak = host.memory_info().rss
         handle = (await caller.ask("Report")).handle
@@ -140,7 +141,8 @@ async def test_a_50_mib_report_comes_exact_in_pieces_with_flat_memory(standin, s
         while len(got) < len(report):
             got += (await caller.ask(f"/file {handle} {len(got)} report.md")).files["report.md"]
             peak = max(peak, host.memory_info().rss)
-        assert got == report and peak - before < 20 << 20
+        assert sha256(got).digest() == sha256(report).digest()  # pytest would take minutes to show a difference
+        assert peak - before < 20 << 20
         assert (await caller.ask(f"/file {handle} {len(report) + 1} report.md")).code == 400
         assert (await caller.ask(f"/file {handle} 0 ../uploads/x")).code == 404
 
