@@ -99,8 +99,9 @@ class Recorder:
             file = replace(file, size=piece.size, etag=piece.etag)
             if file.size > room:
                 return file, False
-            keeping = self.texts.add_chunks(job, copy, offset, piece.data), asyncio.to_thread(scan.feed, piece.data)
+            storing = self.texts.add_chunks(job, copy, offset, piece.data)
             if (offset := offset + length) >= file.size:
-                await asyncio.gather(*keeping)
+                await storing
+                scan.feed(piece.data)
                 return replace(file, copy=copy), scan.has_found
-            piece, _, _ = await asyncio.gather(fetch(offset), *keeping)
+            piece, _, _ = await asyncio.gather(fetch(offset), storing, asyncio.to_thread(scan.feed, piece.data))

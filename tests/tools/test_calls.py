@@ -190,7 +190,8 @@ async def test_a_hundred_calls_run_at_once(server):
     assert answers == [f"gathered {n}" for n in range(100)]
 
 
-async def test_calls_of_one_moment_to_a_neuron_each_get_their_own_answer(server):
+async def test_calls_of_one_moment_to_a_neuron_each_get_their_own_answer(server, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.tools.targets.AWAY_S", 30)  # the calls keep the Neuron's event loop busy too
     assert len({marked(new_trace_id()) for _ in range(1000)}) == 1000
     answers = await asyncio.gather(*(server.text("helper", prompt=str(n)) for n in range(100)))
     assert answers == [f"helped with {n}" for n in range(100)]

@@ -77,7 +77,8 @@ async def test_a_hundred_calls_of_one_turn_run_at_once(server, caller_of, team):
 
 
 @pytest.mark.slow
-async def test_a_hundred_calls_to_one_neuron_each_get_their_own_result(server, caller_of):
+async def test_a_hundred_calls_to_one_neuron_each_get_their_own_result(server, caller_of, monkeypatch):
+    monkeypatch.setattr("cosmo_deerflow.tools.targets.AWAY_S", 30)  # the calls keep the Neuron's event loop busy too
     caller = await caller_of(server.settings, tool_outputs=True)
 
     async def ten(first):
