@@ -50,6 +50,8 @@ class Postgres(Database):
             async with asyncio.timeout(2 * database.TIMEOUT_S), (await self._pool()).acquire() as connection:
                 try:
                     return await _attempt(connection, work, writes)
+                except (asyncpg.UniqueViolationError, asyncpg.DeadlockDetectedError):
+                    raise Conflict from None
                 except asyncio.CancelledError:
                     connection.terminate()  # to hand it back would wait for a server that may never answer
                     raise
@@ -58,8 +60,6 @@ class Postgres(Database):
     def naming_errors(self) -> Iterator[None]:
         try:
             yield
-        except (asyncpg.UniqueViolationError, asyncpg.DeadlockDetectedError):
-            raise Conflict from None
         except asyncpg.PostgresError as error:
             raise self.failure(error.args[0], recoverable=str(error.sqlstate).startswith(_PASSING)) from None
         except asyncpg.ClientConfigurationError:  # its text may quote the URL

@@ -87,6 +87,16 @@ async def test_a_target_that_is_not_empty_keeps_what_it_has(new_store):
     assert await contents(target) == before
 
 
+async def test_a_row_that_the_target_refuses_is_a_named_error_and_nothing_is_copied(job_store, tmp_path):
+    source = await filled(f"sqlite:///{tmp_path}/twice.db")
+    with closing(sqlite3.connect(tmp_path / "twice.db")) as file:
+        file.executescript("""CREATE TABLE twice AS SELECT * FROM cosmo_jobs UNION ALL SELECT * FROM cosmo_jobs;
+            DROP TABLE cosmo_jobs; ALTER TABLE twice RENAME TO cosmo_jobs""")
+    with pytest.raises(StoreFailed, match="Nothing was copied"):
+        await copying.restore(source, job_store)
+    assert await count(job_store, "cosmo_jobs") == 0
+
+
 async def test_an_older_backup_is_migrated_and_a_newer_one_refused(job_store, tmp_path, monkeypatch):
     source = await filled(f"sqlite:///{tmp_path}/old.db")
     with monkeypatch.context() as later:
