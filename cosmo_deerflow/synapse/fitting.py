@@ -15,19 +15,28 @@ def fitted(result: Result, size: SizeLimit) -> Json:
     """`result` as a reply within `size`. Raises TooLarge for an answer whose text or data does not fit."""
     if isinstance(result, FilePiece):  # it was cut to fit
         return write_result(result)
-    most, least = max(size.room(""), 1), max(size.text_chars - 500, 1)  # the characters of a piece of text
     if isinstance(result, TextPiece | Transcript):
-        result = replace(result, text=result.text[:most])
-    while (room := size.room(reply := write_result(result))) < 0:
-        if isinstance(result, TextPiece | Transcript) and (chars := len(result.text)) > least:
-            result = replace(result, text=result.text[: max(int(0.95 * chars * most / (most - room)), least)])
-        elif isinstance(result, TextPiece) and result.files:
-            result = replace(result, files=())
-        elif isinstance(result, JobStatus) and (calls := result.tool_calls):
+        return _fitted_text(result, size)
+    while size.room(reply := write_result(result)) < 0:
+        if isinstance(result, JobStatus) and (calls := result.tool_calls):
             dropped = (len(calls) + 1) // 2
             result = replace(result, tool_calls=calls[dropped:], omitted_calls=result.omitted_calls + dropped)
         elif isinstance(result, Answer):
             result = _smaller(result, size)
+        else:
+            break
+    return reply
+
+
+def _fitted_text(piece: TextPiece | Transcript, size: SizeLimit) -> Json:
+    """As much of the piece's start as fits."""
+    most, least = max(size.room(""), 1), max(size.text_chars - 500, 1)  # characters
+    piece = replace(piece, text=piece.text[:most])
+    while (room := size.room(reply := write_result(piece))) < 0:
+        if (chars := len(piece.text)) > least:
+            piece = replace(piece, text=piece.text[: max(int(0.95 * chars * most / (most - room)), least)])
+        elif isinstance(piece, TextPiece) and piece.files:
+            piece = replace(piece, files=())
         else:
             break
     return reply

@@ -24,12 +24,11 @@ class AddressScan:
         self._tail = b""
 
     def feed(self, piece: bytes) -> None:
-        if self.has_found or not self._is_markdown:
-            return
         for at in range(0, len(piece), SCAN_BYTES):
+            if self.has_found or not self._is_markdown:
+                return
             text = (self._tail + piece[at : at + SCAN_BYTES]).lower()
-            self.has_found |= bool(_SCHEME.search(text))
-            self._tail = text[-len("https") :]
+            self.has_found, self._tail = bool(_SCHEME.search(text)), text[-len("https") :]
 
 
 @dataclass(frozen=True, slots=True)
