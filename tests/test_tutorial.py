@@ -58,6 +58,13 @@ class Shell(Child):
         self.type(f'{{ {command}\n}} </dev/null; echo "{DONE}$?]"')
         return self.shows(re.escape(DONE) + r"\d+\]\n").rpartition(DONE)[0]
 
+    def stop_server(self, stop):
+        """What it prints as it ends. A line typed meanwhile could go to the server, and never reach the shell."""
+        [server], before = psutil.Process(self.process.pid).children(), len(self.log)
+        stop(server)
+        server.wait(30)
+        return self.log[before:]
+
     def kill(self):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -129,11 +136,8 @@ def test_the_tutorial_shows_what_its_page_shows_and_the_recipes_run_on_it(tmp_pa
             assert response.json()["text"] == "Hello from the stand-in."
             assert app.get(f"/studies/{handle}0").status_code == 404
 
-        [server] = psutil.Process(host.process.pid).children()
-        server.send_signal(signal.SIGINT)
-        assert host.run("true").count("Traceback") == 0
-        standin.type("")
-        assert standin.run("true") == ""
+        assert "Traceback" not in host.stop_server(lambda server: server.send_signal(signal.SIGINT))
+        assert standin.stop_server(lambda _: standin.type("")) == ""
 
 
 async def run_workflow(standin, *changes):
