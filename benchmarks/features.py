@@ -45,6 +45,17 @@ def _words(chars: int) -> str:
     return " ".join(random.choices(vocabulary, k=chars // 5))[:chars]
 
 
+def _report(size: int, sources: int) -> str:
+    """Markdown with paragraphs of 500 characters, code after each fiftieth, and its citations spread evenly."""
+    words = _words(size)
+    paragraphs = [words[at : at + 500].strip() for at in range(0, size, 500)]
+    for at in range(0, len(paragraphs), 50):
+        paragraphs[at] += "\n\n```sh\ncurl https://api.example/v1\n```\n\nRun `curl` again."
+    for number in range(sources):
+        paragraphs[number * len(paragraphs) // sources] += f" [citation:Page](https://{number}.example/a?b=1)"
+    return "\n\n".join(paragraphs)
+
+
 def _play(*replies: object) -> str:
     return f"@play {json.dumps(replies)}"
 
@@ -85,11 +96,12 @@ async def file_in(bench: Bench, size: int) -> Timed:
     return _running(bench, Work("@tokens 1", file=file), "w0 ")
 
 
-async def file_out(bench: Bench, size: int, *, is_again: bool = False) -> Timed:
+async def file_out(bench: Bench, size: int, *, sources: int = 0, is_again: bool = False) -> Timed:
     """A real DeerFlow refuses to write a large file, so a small one is written over in its folder."""
     job, _ = await bench.way.run(Work(f"@artifact {1 if bench.deerflow_home else size >> 10}"))
     if home := bench.deerflow_home:
-        max(home.glob("users/*/threads/*/user-data/outputs/report.md"), key=os.path.getmtime).write_text(_words(size))
+        file = max(home.glob("users/*/threads/*/user-data/outputs/report.md"), key=os.path.getmtime)
+        file.write_text(_report(size, sources or 1 + size // 50_000))
     presenting = Work(
         _play({"calls": [["present_files", {"filepaths": [REPORT]}]]}, {"text": "Done."}), after=job, saves=True
     )
@@ -136,6 +148,7 @@ FEATURES: dict[str, tuple[Callable[[Bench, int], Awaitable[Timed]], dict[str, in
     "file in": (file_in, {"1 KiB": 1024, "45 MiB": 45 * MIB}),
     "file out": (file_out, {"1 KiB": 1024, "45 MiB": 45 * MIB}),
     "file again": (partial(file_out, is_again=True), {"1 KiB": 1024, "45 MiB": 45 * MIB}),
+    "sources": (partial(file_out, sources=20_000), {"20,000 in 45 MiB": 45 * MIB}),
     "tool call": (tool_call, {"100 bytes": 100, "500 KB": 500_000}),
     "list": (page, {"5 jobs": 5, "200 jobs": 200}),
     "result": (result, {"100 bytes": 100, "100 KB": 100_000}),

@@ -11,6 +11,7 @@ from cosmo_deerflow.gateway.wire import RunInfo, unix_time
 from cosmo_deerflow.jobs.reader import TurnReader, Verdict
 from cosmo_deerflow.jobs.results import ToolResults
 from cosmo_deerflow.model.jobs import Failure, Job
+from cosmo_deerflow.model.prose import Prose
 from cosmo_deerflow.model.questions import unanswered_note
 from cosmo_deerflow.model.stored import Output, PresentedFile
 from cosmo_deerflow.store.conversations import ConversationStore
@@ -47,9 +48,9 @@ class Recorder:
         where, data = job.conversation, verdict.data
         gateway, paths = self.accounts.client(where.user), list(dict.fromkeys(job.run.files + outcome.files))
         presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else {}
-        documents = [await self.texts.read_copy(file, 0, file.size) for file, cites in presented.items() if cites]
-        find = partial(sources.cited_in, outcome.answer, data, documents)
-        is_long = len(outcome.answer) + sum(map(len, documents)) > LONG_TEXT
+        citing = [file for file, cites in presented.items() if cites]
+        find = partial(sources.cited_in, outcome.answer, data, [await self._prose(file) for file in citing])
+        is_long = len(outcome.answer) + sum(file.size for file in citing) > LONG_TEXT
         cited = await asyncio.to_thread(find) if is_long else find()
         seen = await self.note_seen(job, reader, wanted=bool(cited))
         checked = await sources.checked(gateway, where.thread_id, cited, seen)
@@ -64,6 +65,12 @@ class Recorder:
         """Stores the URLs that only the stream has shown, and gives the marks of the whole conversation's."""
         fresh = {sources.mark(url) for url in reader.follower.seen} if reader.follower else set()
         return await self.conversations.seen(job.conversation, fresh) if fresh or wanted else set()
+
+    async def _prose(self, file: PresentedFile) -> Prose:
+        prose, length = Prose(), CHUNKS_AT_ONCE * CHUNK_BYTES
+        for offset in range(0, file.size, length):
+            await asyncio.to_thread(prose.feed, await self.texts.read_copy(file, offset, length))
+        return prose
 
     async def _copy_all(
         self, gateway: Gateway, job: Job, paths: dict[str, str], ended: RunInfo | None

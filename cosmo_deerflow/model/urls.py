@@ -17,8 +17,9 @@ _ESCAPE = re.compile(
 )
 # Brackets belong to an address only in pairs, as in `Mercury_(planet)`, `?a[0]=1` and `//[::1]`. Another address is
 # part of it as in an archive's path or a redirect's query, and not after a comma or a sentence that has no spaces.
+# A match starts at the colon, which is found ten times as quickly as letters of either case.
 _TOKEN = re.compile(
-    r"""https?://(?:\[[0-9a-f:]++\])?+(?:
+    r"""://(?:(?<=(https)://)|(?<=(http)://))(?:\[[0-9a-f:]++\])?+(?:
         (?!(?:[,;|']|[^\x00-\x7f])https?://)[^\s\x00-\x1f\x7f()\[\]{}<>"`\\]
       | \((?!https?://)[^\s()<>"]*+\) | \[[\w-]*+\](?=[=\[]) | \{\w++\})*+""",
     re.IGNORECASE | re.VERBOSE,
@@ -74,7 +75,8 @@ def unescaped(text: str) -> str:
 def addresses(text: str) -> Iterator[Address]:
     """Those in `text`, which is `unescaped`."""
     for match in _TOKEN.finditer(text):
-        (start, at), token = match.span(), match[0]
+        token, at = (match[1] or match[2]) + match[0], match.end()
+        start = at - len(token)
         before = text[max(start - 4, 0) : start]
         if any(before.endswith(opener) and text.startswith(closer, at) for opener, closer in _DELIMITED.items()):
             readings = [token]

@@ -1,18 +1,16 @@
 """An answer's citations, and whether a tool of its conversation saw each."""
 
-import re
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.stream.seen import seen_urls
 from cosmo_deerflow.model import ids, json_text, json_walk
+from cosmo_deerflow.model.prose import SCHEME_BYTES, Prose, has_address
 from cosmo_deerflow.model.results import Data, Source
-from cosmo_deerflow.model.sources import citations
+from cosmo_deerflow.model.sources import citations, citations_of
 from cosmo_deerflow.model.urls import normal_url
-
-SCAN_BYTES = 64 << 10  # that are copied at once
-_SCHEME = re.compile(rb"https?[:\\&]")  # its colon may be escaped
 
 
 class AddressScan:
@@ -24,11 +22,9 @@ class AddressScan:
         self._tail = b""
 
     def feed(self, piece: bytes) -> None:
-        for at in range(0, len(piece), SCAN_BYTES):
-            if self.has_found or not self._is_markdown:
-                return
-            text = (self._tail + piece[at : at + SCAN_BYTES]).lower()
-            self.has_found, self._tail = bool(_SCHEME.search(text)), text[-len("https") :]
+        if self._is_markdown and not self.has_found:
+            self.has_found = has_address(self._tail + piece[:SCHEME_BYTES]) or has_address(piece)
+            self._tail = piece[-SCHEME_BYTES:]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +39,13 @@ def mark(url: str) -> str:
     return ids.digest("url", url, chars=12)
 
 
-def cited_in(answer: str, data: Data | None, documents: Iterable[bytes]) -> list[Citation]:
+def cited_in(answer: str, data: Data | None, documents: Iterable[Prose]) -> list[Citation]:
     """`documents` are the presented Markdown files that may hold an address."""
     texts = [answer]
     if data:
         strings = map(str.strip, json_walk.strings(data.value, with_names=True))
         texts = [*strings, json_text.outside(answer, json_text.candidates(answer))]
-    texts += (document.decode(errors="replace") for document in documents)
-    found = dict.fromkeys(citation for text in texts for citation in citations(text))
+    found = dict.fromkeys(itertools.chain(*map(citations, texts), *map(citations_of, documents)))
     return [Citation(title, _by_mark(readings)) for title, readings in found]
 
 

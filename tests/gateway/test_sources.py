@@ -1,16 +1,21 @@
 """Citations, and the URLs that tools really saw."""
 
 import json
+import tracemalloc
 from types import SimpleNamespace
 
 import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from cosmo_deerflow.gateway.stream.seen import seen_urls
 from cosmo_deerflow.gateway.wire import Message
 from cosmo_deerflow.model.events import ignore
+from cosmo_deerflow.model.prose import SEARCHED_AT_ONCE, Prose
 from cosmo_deerflow.model.results import Data
-from cosmo_deerflow.model.sources import citations
+from cosmo_deerflow.model.sources import citations, citations_of
 from cosmo_deerflow.model.urls import normal_url, urls_in
 from cosmo_deerflow.threads import sources
 from tests.gateway.replay import END, Replay, ai, call, frames, result, update
@@ -30,6 +35,10 @@ async def listed(text, returned="", data=None):
         (f"{A} [citation:A]({A}) [citation:Again]({A}/#part)", [("A", A)]),
         (f"[citation:A [v2]]({A}_(b))", [("A [v2]", f"{A}_(b)")]),
         (f"[citation:`A`]({A}) `", [("`A`", A)]),
+        (f"[`httpx`]({A}) [at `{A}/api`]({B})", [("`httpx`", A), (f"at `{A}/api`", B)]),
+        (f"`<code>` opens [it]({A}), and `</code>` closes it", [("it", A)]),
+        (f"<div><pre>a\n\nb\n\n{A}\n\nc\n\n</PRE></div>\n\n<a\nhref='{B}'>\nB\n</a>", [("B", B)]),
+        (f"````md\n```\n\n{A}\n\n```\n````\n``` not a `fence`\n\n[B]({B})\r\r```\r{A}", [("B", B)]),
         (f"[10-K]({A} 'Filing') ![Chart]({B}) [F](ftp://a.example) [J](javascript:x)", [("10-K", A), ("Chart", B)]),
         (f"\ufeffSee [1] and [^n].\r\n\r\n[1]: {A}\r\n[^n]: <{B}>\r\n", [("1", A), ("^n", B)]),
         (f'<a href="{A}?a=1&amp;b=2">A</a> [B](<{B} z>)', [("A", f"{A}?a=1&b=2"), ("B", f"{B}%20z")]),
@@ -102,6 +111,57 @@ async def test_data_gives_its_addresses_and_so_does_the_text_around_it():
 def test_a_long_run_of_unclosed_marks_is_read_to_its_end(piece):
     text = f"x{piece * 30_000}\n[citation:A]({A})"
     assert list(citations(text))[-1] == ("A", (A,)) and list(urls_in(text))[-1] == A
+
+
+LEADS = ["", "", "", " ", "  ", "   ", "    ", "\t", "- ", "-     ", "1. ", "> ", ">", "  - "]
+BODIES = [
+    "@",
+    "@",
+    "text",
+    "",
+    "# @",
+    "===",
+    "~~~",
+    "~~~",
+    "~~~~",
+    "~~~ @",
+    "<div>",
+    "<!--",
+    "-->",
+    "<Script>",
+    "</script>",
+]
+LINES = st.just("") | st.tuples(st.sampled_from(LEADS), st.sampled_from(BODIES)).map("".join)
+
+
+@settings(max_examples=400)
+@given(st.lists(LINES, min_size=8, max_size=30), st.sampled_from(["\n", "\r\n"]), st.integers(1, 60))
+def test_code_is_what_a_parser_of_the_whole_text_takes_for_code_wherever_it_is_cut(lines, newline, length):
+    lines = [line.replace("@", f"{A}{number}") for number, line in enumerate([*lines, "", "@"])]
+    text, prose = newline.join(lines), Prose()
+    for at in range(0, len(text), length):
+        prose.feed(text[at : at + length].encode())
+    code = {n for token in MarkdownIt().parse(text) if token.type in ("fence", "code_block") for n in range(*token.map)}
+    expected = [(None, (f"{A}{number}",)) for number, line in enumerate(lines) if A in line and number not in code]
+    assert list(citations_of(prose)) == expected
+
+
+@pytest.mark.parametrize("before", range(-7, 2))
+def test_an_address_is_found_where_two_searches_meet(before):
+    assert list(citations(f"{'x' * (SEARCHED_AT_ONCE + before - 1)} {A}")) == [(None, (A,))]
+
+
+def test_a_long_text_takes_the_memory_of_a_piece():
+    piece, prose = f"{'Words. ' * 100}\n\n```\ncurl {B}\n```\n\n".encode() * 500 + f"See {A}\n\n".encode(), Prose()
+    prose.feed(piece)
+    tracemalloc.start()
+    try:
+        for _ in range(19):
+            prose.feed(piece)
+        assert list(citations_of(prose)) == [(None, (A,))] * 20
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(piece)
+    finally:
+        tracemalloc.stop()
 
 
 def test_urls_of_one_page_compare_equal_and_others_do_not():
