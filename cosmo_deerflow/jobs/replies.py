@@ -29,6 +29,13 @@ MAX_INLINE_BYTES = 4 << 20  # all of one reply's files
 MAX_QUOTED_KEY_CHARS = 64
 
 
+def _check_recorded(job: Job, has_output: bool) -> None:
+    if job.is_under_way:
+        raise Busy("The run is still going: its files come with its result")
+    if job.error and not has_output:
+        raise job.error.error()
+
+
 @dataclass
 class Replies:
     """It asks DeerFlow only for a file that was too large to copy."""
@@ -70,28 +77,32 @@ class Replies:
     async def piece(
         self, job: Job, run_id: str | None, request: FileRequest, context: RequestContext
     ) -> TextPiece | FilePiece | Answer:
-        """A file is looked for in the turn of `run_id`, which its handle names, and then from the latest turn back.
-
-        For the part `rest` it gives the answer without its text and its files' data, however the job ended.
-        """
-        name, offset = request.filename, request.offset
-        turns = await self.texts.outputs(job, limit=1 << 30 if name else 1)
-        own = [output for turn, output in turns if turn == run_id and any(file.name == name for file in output.files)]
-        if job.is_under_way and not own:
-            raise Busy("The run is still going: its files come with its result")
-        if not turns and job.error:
-            raise job.error.error()
-        outputs = [*own, *(output for _, output in turns)] or [Output()]
-        names = tuple(file.name for file in outputs[0].files)
+        """For the part `rest` it gives the answer without its text and its files' data, however the job ended."""
+        if request.filename is not None:
+            file = await self._presented(job, run_id, request.filename)
+            data = await self._read(job, file, request.offset, min(context.file_bytes, CHUNK_BYTES))
+            return FilePiece(job.ids, File(file.name, file.size, data, request.offset, file.etag))
+        turns = await self.texts.outputs(job, limit=1)
+        _check_recorded(job, bool(turns))
+        output = turns[0][1] if turns else Output()
         if request.part:
-            return await self.answer(job, replace(outputs[0], text=""), replace(context, reply_bytes=0))
-        if name is None:
-            check_offset(offset, len(text := outputs[0].text))
-            return TextPiece(job.ids, text[offset:], offset, len(text), names)
-        for file in (file for output in outputs for file in output.files if file.name == name):
-            data = await self._read(job, file, offset, min(context.file_bytes, CHUNK_BYTES))
-            return FilePiece(job.ids, File(name, file.size, data, offset, file.etag))
-        raise NotFound(f"That run presented no file {quoted(name)}; it has: {', '.join(names) or 'none'}")
+            return await self.answer(job, replace(output, text=""), replace(context, reply_bytes=0))
+        check_offset(offset := request.offset, len(output.text))
+        names = tuple(file.name for file in output.files)
+        return TextPiece(job.ids, output.text[offset:], offset, len(output.text), names)
+
+    async def _presented(self, job: Job, run_id: str | None, name: str) -> PresentedFile:
+        """It is looked for in the turn of `run_id`, which its handle names, and then from the latest turn back."""
+        turns = await self.texts.files(job)
+        for turn, files in turns:
+            if turn == run_id and name in files:
+                return files[name]
+        _check_recorded(job, bool(turns))
+        for _, files in turns:
+            if name in files:
+                return files[name]
+        names = ", ".join(turns[0][1]) if turns else ""
+        raise NotFound(f"That run presented no file {quoted(name)}; it has: {names or 'none'}")
 
     async def _read(self, job: Job, file: PresentedFile, offset: int, length: int) -> bytes:
         if file.problem:

@@ -345,7 +345,7 @@ class JobService:
         job, run_id = await self._lookup.job(context.caller, request.job), None
         if request.job.handle and request.filename:
             run_id = ids.Handle.read(request.job.handle).target
-        if job.answered and not any(request.filename == file.name for file in (await self._texts.output(job)).files):
+        if job.answered and not any(request.filename in files for _, files in (await self._texts.files(job))[:1]):
             job = await self._follower.standing(job)
         return await self._replies.piece(job, run_id, request, context)
 

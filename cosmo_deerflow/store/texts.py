@@ -1,6 +1,7 @@
 """What runs were sent and what they left: prompts, outputs, the bytes of files, and the ways to questions."""
 
 from collections.abc import Collection, Iterable
+from functools import cached_property
 
 from cosmo_deerflow.model.files import Upload
 from cosmo_deerflow.model.ids import unknown_handle
@@ -11,6 +12,9 @@ from cosmo_deerflow.store.rows import SERVED, Rows, decode, encode, words_of
 
 CHUNK_BYTES = 750 << 10  # as base64 it fits a NATS message of the default size, so a piece is read from one row
 REMEMBERED_REASKS = 32  # of one job
+REMEMBERED_FILE_LISTS = 64
+
+FileLists = list[tuple[str | None, dict[str, PresentedFile]]]
 
 
 class TextStore(Rows):
@@ -33,6 +37,20 @@ class TextStore(Rows):
         turns = "SELECT id, output FROM cosmo_runs WHERE job = $1 AND number <= $2 AND output IS NOT NULL"
         rows = await self.database.read(query(f"{turns} ORDER BY number DESC LIMIT $3", job.id, job.run.number, limit))
         return [(run_id, decode(Output, body)) for run_id, body in rows]
+
+    async def files(self, job: Job) -> FileLists:
+        """Those of each of its `outputs`, by name. Every piece of a file needs them, and an output can be megabytes."""
+        lists = self._file_lists
+        if (found := lists.pop(as_read := (job.id, job.version, job.updated), None)) is None:
+            found = [(run_id, {file.name: file for file in output.files}) for run_id, output in await self.outputs(job)]
+        lists[as_read] = found
+        if len(lists) > REMEMBERED_FILE_LISTS:
+            del lists[next(iter(lists))]
+        return found
+
+    @cached_property
+    def _file_lists(self) -> dict[tuple[str, int, float], FileLists]:
+        return {}
 
     async def runs(self, job: Job) -> list[tuple[str | None, Prompt | None, Output | None]]:
         """The id, the prompt and the output of each run, as far as it has them, the oldest first."""

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Annotated, assert_never
 
+from msgspec import to_builtins
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from cosmo_deerflow.errors import BridgeError, Forbidden, error_for, first_problem, one_line
@@ -180,7 +181,7 @@ def _write_answer(answer: Answer) -> Json:
         "usage": answer.usage.as_json(),
         "total_usage": answer.total_usage.as_json(),
         "artifacts": list(map(write_file, answer.files)),
-        "sources": [asdict(source) for source in answer.sources],
+        "sources": to_builtins(list(answer.sources)),
     }
     if answer.missing_files:
         meta["missing_files"] = list(answer.missing_files)

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from cosmo_deerflow.jobs.recorder import CHUNKS_AT_ONCE
-from cosmo_deerflow.store.texts import CHUNK_BYTES
+from cosmo_deerflow.store.texts import CHUNK_BYTES, TextStore
 from cosmo_deerflow.testing import Answer, StandInGateway
 from tests.chaos.scripts import present
 from tests.harness.gateways import LOGIN, GatewayAt
@@ -71,6 +71,23 @@ async def test_a_large_file_comes_in_pieces_and_never_with_other_bytes(standin, 
         assert await piece(offset) == content[offset : offset + CHUNK_BYTES]
     next(iter(standin.threads.values())).outputs["big.bin"] = content[::-1]
     assert await piece(0) == content[:CHUNK_BYTES] if is_copied else "was changed" in await piece(0)
+
+
+async def test_the_pieces_of_a_file_read_their_jobs_output_once(standin, replica, monkeypatch):
+    standin.script = lambda turn: Answer("Done.", {"a.txt": "abc"})
+    host, reads, read = await replica(standin), [], TextStore.outputs
+    handle = (await host.ok("Report"))["meta"]["handle"]
+    monkeypatch.setattr(TextStore, "outputs", lambda store, job, **how: reads.append(job) or read(store, job, **how))
+    pieces = [contents(await host.ok(action="file", handle=handle, filename="a.txt", offset=at)) for at in range(3)]
+    assert ([piece["a.txt"] for piece in pieces], len(reads)) == (["abc", "bc", "c"], 1)
+
+
+async def test_a_file_that_was_missing_from_one_turn_is_found_in_the_next(gateway, replica):
+    host = await replica(gateway)
+    asked = await host("@ask", key="k")
+    assert (await host(action="file", key="k", filename="memo.md"))["code"] == "NOT_FOUND"
+    await host.answer(asked, play(*present("memo.md", "BUY"), {"text": "Done."}))
+    assert contents(await host.ok(action="file", key="k", filename="memo.md")) == {"memo.md": "BUY"}
 
 
 @pytest.mark.parametrize("scheme", ["https://", "HTTP://", "https\\://", "http&#58;//"])
