@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
@@ -136,6 +136,8 @@ LINES = st.just("") | st.tuples(st.sampled_from(LEADS), st.sampled_from(BODIES))
 
 @settings(max_examples=400)
 @given(st.lists(LINES, min_size=8, max_size=30), st.sampled_from(["\n", "\r\n"]), st.integers(1, 60))
+@example(["<!--", "", "-->", "", "~~~", "@", "", "text"], "\n", 60)  # it ends in a block with no mark
+@example(["<!--", "", "-->", "", "~~~", "@", "", "text"], "\n", 12)  # and then a piece ends
 def test_code_is_what_a_parser_of_the_whole_text_takes_for_code_wherever_it_is_cut(lines, newline, length):
     lines = [line.replace("@", f"{A}{number}") for number, line in enumerate([*lines, "", "@"])]
     text, prose = newline.join(lines), Prose()
