@@ -256,7 +256,10 @@ async def measure(names: list[str], rounds: int, deerflow_home: Path | None) -> 
 )
 def main(rounds: int, only: tuple[str, ...], deerflow_home: Path | None) -> None:
     """Print the medians of the rounds."""
-    uvloop.run(measure(list(only or FEATURES), rounds, deerflow_home))
+    possible = [name for name in FEATURES if deerflow_home or name != "sources"]
+    if set(only).difference(possible):
+        raise click.UsageError("The stand-in's files have no links, so sources needs --deerflow-home")
+    uvloop.run(measure(list(only or possible), rounds, deerflow_home))
 
 
 main()

@@ -1,7 +1,8 @@
 """The paragraphs of a Markdown text that hold an address, less their code.
 
-A Markdown parser takes 50 ms a MiB, so it is given only the blocks that need it. A block here starts at an unindented
-line after a blank one. That ends every list and quote, so only an open fence or HTML element reaches past it.
+The Markdown parser is slow, so it is given only the blocks that need it. A block here starts at an unindented line
+after a blank one. That ends every list item and quote, so only an open fence or HTML block reaches past it. A mark is
+the start of an address, or of something that can make code of what follows. A block with no mark is never read.
 """
 
 import functools
