@@ -240,7 +240,7 @@ class StreamingAxon(Axon):
             decision = policy.decision_in(task) if self.glia else None
             reply = await (self._decided(task, decision) if decision is not None else self._run(task, task.parent_id))
             size = limit_of(self._synapse)
-            if size.room([reply.payload, reply.meta]) + WRAPPING_BYTES < 0:
+            if size.room_in(reply) + WRAPPING_BYTES < 0:
                 raise TooLarge(f"The reply is larger than this Synapse carries ({size.limit} bytes)")
         except BridgeError as error:
             payload = {name: value for name, value in write_error(error).items() if name != "__error__"}

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import dataclass
 
-from cosmonapse import DevSynapse, MemorySynapse, Synapse
+from cosmonapse import DevSynapse, MemorySynapse, Signal, Synapse
 from pydantic_core import to_json
 
 from cosmo_deerflow.synapse import privates
@@ -30,6 +30,14 @@ class SizeLimit:
             return sys.maxsize
         encoded = to_json(payload, fallback=repr)
         return self.limit - ENVELOPE_BYTES - len(json.dumps(encoded.decode()) if self.escaped else encoded)
+
+    def room_in(self, reply: Signal) -> int:
+        """The `room` beside a reply's payload and meta. A file's base64 needs no escapes, so it is only counted."""
+        match reply.payload:
+            case {"output": {"meta": {"artifacts": [{"content": str(content), **file}], **meta}, **output}, **rest}:
+                emptied = rest | {"output": output | {"meta": meta | {"artifacts": [file | {"content": ""}]}}}
+                return self.room([emptied, reply.meta]) - len(content)
+        return self.room([reply.payload, reply.meta])
 
     @property
     def text_chars(self) -> int:
