@@ -1,10 +1,14 @@
 """Replies that are cut to fit a Synapse."""
 
+import random
+
 import pytest
+from cosmonapse import Signal, SignalType
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cosmo_deerflow.model.results import TextPiece, Transcript
+from cosmo_deerflow.model.files import File
+from cosmo_deerflow.model.results import FilePiece, TextPiece, Transcript
 from cosmo_deerflow.synapse.fitting import fitted
 from cosmo_deerflow.synapse.sizes import DEV, UNLIMITED, SizeLimit
 from tests.synapse.values import IDS
@@ -25,3 +29,11 @@ def test_a_piece_is_the_start_of_its_text_and_fits(runs, names, size):
 @pytest.mark.parametrize("size", [DEV, SizeLimit(1 << 20)])
 def test_a_piece_fills_most_of_its_signal(char, size):
     assert 0 <= size.room(fitted(Transcript(char * (2 << 20), 0, 2 << 20), size)) < size.limit / 10
+
+
+@pytest.mark.parametrize("size", [DEV, SizeLimit(1 << 20)])
+@pytest.mark.parametrize("length", [0, 5000])
+def test_a_piece_of_a_file_is_counted_as_if_it_were_encoded(size, length):
+    output = fitted(FilePiece(IDS, File('数".md', 9999, random.Random(1).randbytes(length), 0)), size)
+    reply = Signal(type=SignalType.AGENT_OUTPUT, payload={"output": output | {"added": 1}, "by": "\n"}, meta={"a": 1})
+    assert size.room_in(reply) == size.room([reply.payload, reply.meta])
