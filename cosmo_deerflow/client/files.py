@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import tempfile
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from synadia_ai.agents import Attachment, save_attachments
 from cosmo_deerflow.errors import BridgeError, NotFound, PartLost, quoted
 from cosmo_deerflow.model.files import File
 
-PIECES_AHEAD = 4
+PIECES_AHEAD = 8
+AHEAD_S = 1.0  # NATS drops a client that takes 10 s over what is waiting for it, and other replies wait behind that
 FetchPiece = Callable[[str, int], Awaitable[File]]
 """Gives the piece of the named file that starts at an offset."""
 
@@ -84,8 +86,9 @@ class ResultFile:
 
 
 async def _fetched(fetch: FetchPiece, name: str) -> AsyncGenerator[bytes]:
-    """Asks for the next pieces ahead, on the guess that each is as long as the last."""
+    """Asks ahead for as many pieces as have been coming in AHEAD_S, on the guess that each is as long as the last."""
     first, offset, ahead = None, 0, dict[int, asyncio.Future[File]]()
+    began = time.monotonic()
     try:
         while first is None or offset < first.size:
             piece = await (ahead.pop(offset, None) or fetch(name, offset))
@@ -95,8 +98,10 @@ async def _fetched(fetch: FetchPiece, name: str) -> AsyncGenerator[bytes]:
             if piece.offset != offset or not min(left, 1) <= len(data) <= left:
                 raise PartLost(f"A piece of the file {quoted(name)} does not fit its place")
             offset += len(data)
-            for start in range(offset, first.size, len(data) or 1)[:PIECES_AHEAD]:
-                if start not in ahead and len(ahead) < PIECES_AHEAD:
+            length, took = len(data) or 1, max(time.monotonic() - began, 1e-6)
+            wanted = min(max(int(offset / length * AHEAD_S / took), 1), PIECES_AHEAD)
+            for start in range(offset, first.size, length)[:wanted]:
+                if start not in ahead and len(ahead) < wanted:
                     ahead[start] = asyncio.ensure_future(fetch(name, start))
             yield data
     finally:

@@ -4,6 +4,7 @@ import asyncio
 import io
 import itertools
 import re
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -202,3 +203,19 @@ async def test_a_file_is_whole_although_replicas_give_pieces_of_other_lengths(le
 
     tasks = asyncio.all_tasks()
     assert (await ResultFile.of(File("a", len(content)), fetch).read(), asyncio.all_tasks()) == (content, tasks)
+
+
+@pytest.mark.parametrize(("piece_s", "at_once"), [(0.01, 8), (0.3, 3), (6, 1)])
+async def test_a_slow_link_is_asked_for_no_more_pieces_than_it_soon_carries(monkeypatch, piece_s, at_once):
+    link, asked, sent, waiting = asyncio.Lock(), [], [], []
+    monkeypatch.setattr("cosmo_deerflow.client.files.time", SimpleNamespace(monotonic=lambda: len(sent) * piece_s))
+
+    async def fetch(name, offset):
+        asked.append(offset)
+        waiting.append(len(asked) - len(sent))
+        async with link:
+            await asyncio.sleep(0.001)
+            sent.append(offset)
+        return File(name, 20, b"x", offset)
+
+    assert (await ResultFile.of(File("a", 20), fetch).read(), max(waiting)) == (b"x" * 20, at_once)
