@@ -28,6 +28,8 @@ MAX_OBJECT_BYTES = 1 << 30
 MAX_BUCKET_BYTES = 4 << 30  # where the account requires a limit
 FETCH_TIMEOUT_S = 300
 CHUNK_BYTES = 512 << 10
+ACK_TIMEOUT_S = 5
+SLOWEST_BYTES_PER_S = 32_000  # of a caller's uplink
 
 
 class Bucket:
@@ -66,7 +68,8 @@ class Bucket:
         digest, size, count = hashlib.sha256(), 0, 0
         try:
             while chunk := await asyncio.to_thread(file.read, min(CHUNK_BYTES, nc.max_payload // 2)):
-                await jetstream.publish(f"$O.{self.name}.C.{chunks}", chunk)
+                timeout_s = ACK_TIMEOUT_S + len(chunk) / SLOWEST_BYTES_PER_S
+                await jetstream.publish(f"$O.{self.name}.C.{chunks}", chunk, timeout_s)
                 digest.update(chunk)
                 size, count = size + len(chunk), count + 1
             sha256 = f"SHA-256={base64.urlsafe_b64encode(digest.digest()).decode()}"

@@ -5,6 +5,7 @@ import base64
 import io
 import json
 import os
+import signal
 import ssl
 from contextlib import asynccontextmanager
 
@@ -17,7 +18,7 @@ from synadia_ai import agents as sdk
 
 from cosmo_deerflow.bus.connection import NatsConnection, confirm
 from cosmo_deerflow.bus.credentials import credentials_for
-from cosmo_deerflow.bus.objects import Bucket
+from cosmo_deerflow.bus.objects import CHUNK_BYTES, Bucket
 from cosmo_deerflow.errors import BadInput, BadSetting, Unreachable
 from cosmo_deerflow.settings.common import NatsSettings
 from tests.harness.callers import calling
@@ -244,6 +245,18 @@ async def test_what_a_bucket_stores_is_an_ordinary_object(shared_nats):
         store = await bucket.open()
         for content in (b"", os.urandom(300_000)):
             assert (await store.get(await bucket.put(io.BytesIO(content)))).data == content
+
+
+@pytest.mark.slow
+async def test_a_chunk_may_take_as_long_as_a_slow_uplink_needs():
+    with NatsServer("-js") as server:
+        async with connected(nats_url=server.url) as link:
+            bucket, content = Bucket("slow", link.connect), os.urandom(CHUNK_BYTES)
+            store = await bucket.open()
+            server.child.process.send_signal(signal.SIGSTOP)
+            asyncio.get_running_loop().call_later(6, server.child.process.send_signal, signal.SIGCONT)
+            name = await bucket.put(io.BytesIO(content))
+            assert (await store.get_info(name)).size == len(content)
 
 
 async def test_an_object_described_with_a_wildcard_neither_reads_nor_deletes_others(shared_nats):
