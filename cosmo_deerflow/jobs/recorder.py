@@ -109,6 +109,9 @@ class Recorder:
             storing = self.texts.add_chunks(job, copy, offset, piece.data)
             if (offset := offset + length) >= file.size:
                 await storing
-                scan.feed(piece.data)
+                if len(piece.data) > LONG_TEXT:
+                    await asyncio.to_thread(scan.feed, piece.data)
+                else:
+                    scan.feed(piece.data)
                 return replace(file, copy=copy), scan.has_found
             piece, _, _ = await asyncio.gather(fetch(offset), storing, asyncio.to_thread(scan.feed, piece.data))

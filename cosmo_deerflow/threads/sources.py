@@ -1,8 +1,8 @@
 """An answer's citations, and whether a tool of its conversation saw each."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from cosmo_deerflow.gateway.client import Gateway
 from cosmo_deerflow.gateway.stream.seen import seen_urls
@@ -45,7 +45,7 @@ def cited_in(answer: str, data: Data | None, documents: Iterable[Prose]) -> list
     if data:
         strings = map(str.strip, json_walk.strings(data.value, with_names=True))
         texts = [*strings, json_text.outside(answer, json_text.candidates(answer))]
-    found = dict.fromkeys(itertools.chain(*map(citations, texts), *map(citations_of, documents)))
+    found = dict.fromkeys(chain.from_iterable(chain(map(citations, texts), map(citations_of, documents))))
     return [Citation(title, _by_mark(readings)) for title, readings in found]
 
 
