@@ -24,9 +24,14 @@ from tests.store.conftest import new_job, store_at
 
 
 @pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.store.database.TIMEOUT_S", 0.5)
+def _frequent_checks(monkeypatch):
     monkeypatch.setattr("cosmo_deerflow.host.health.CHECK_EVERY_S", 0.6)
+
+
+@pytest.fixture
+def short_timeout(monkeypatch):
+    """Only for a test that waits it out: on a busy machine, ordinary work can take as long."""
+    monkeypatch.setattr("cosmo_deerflow.store.database.TIMEOUT_S", 0.5)
 
 
 async def opened(url):
@@ -35,7 +40,6 @@ async def opened(url):
 
 
 async def test_hosts_that_start_together_migrate_once_and_keep_the_rows(job_store, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.store.database.TIMEOUT_S", 5)
     first = await asyncio.gather(*(opened(job_store) for _ in range(4)))
     await first[0].add(job := new_job("j"), None)
     later = ("ALTER TABLE cosmo_jobs ADD COLUMN note TEXT", "UPDATE cosmo_jobs SET note = id")
@@ -121,7 +125,7 @@ async def test_a_file_that_cannot_be_used_is_one_line_and_starts_no_run(standin,
 
 
 async def test_a_locked_file_is_named_by_a_prompt_and_by_readyz_and_results_are_still_given(
-    standin, embed_host, tmp_path
+    standin, embed_host, tmp_path, short_timeout
 ):
     host = await embed_host(standin, job_store=f"sqlite:///{tmp_path}/jobs.db", metrics_port=(port := free_port()))
     async with host.caller() as caller, httpx.AsyncClient(verify=False) as http:
@@ -136,8 +140,7 @@ async def test_a_locked_file_is_named_by_a_prompt_and_by_readyz_and_results_are_
         assert (await caller.ask("@tokens 2")).answer == words(2)
 
 
-async def test_a_write_waits_for_another_process_without_holding_up_the_event_loop(tmp_path, monkeypatch):
-    monkeypatch.setattr("cosmo_deerflow.store.database.TIMEOUT_S", 5)
+async def test_a_write_waits_for_another_process_without_holding_up_the_event_loop(tmp_path):
     store = await opened(f"sqlite:///{tmp_path}/jobs.db")
     with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -222,7 +225,7 @@ def test_a_bad_url_is_a_bad_setting(url):
     assert "cret" not in str(refusal.value)
 
 
-async def test_a_host_that_is_paused_in_a_transaction_does_not_keep_postgres_locked(shared_postgres):
+async def test_a_host_that_is_paused_in_a_transaction_does_not_keep_postgres_locked(shared_postgres, short_timeout):
     url = shared_postgres.new_database()
     paused, other = await opened(url), await opened(url)
     await other.add(new_job("j"), None)
