@@ -2,8 +2,10 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from cosmo_deerflow.errors import NotFound, quoted
 from cosmo_deerflow.gateway.client import FileForbidden, Gateway
@@ -20,8 +22,9 @@ from cosmo_deerflow.threads import files, history, sources
 from cosmo_deerflow.threads.accounts import Accounts
 
 MAX_COPIED_BYTES = 256 << 20  # of one job
-LONG_TEXT = 50_000  # its sources are found on a thread, so that other streams go on
+LONG_TEXT = 50_000
 CHUNKS_AT_ONCE = 10
+T = TypeVar("T")
 
 
 def gone(name: str) -> NotFound:
@@ -30,6 +33,11 @@ def gone(name: str) -> NotFound:
 
 def changed(name: str) -> NotFound:
     return NotFound(f"The file {quoted(name)} was changed in DeerFlow after the job presented it")
+
+
+async def _on_thread_if_long(length: int, search: Callable[[], T]) -> T:
+    """Other streams go on while a long text is searched. A short one is not worth a thread."""
+    return await asyncio.to_thread(search) if length > LONG_TEXT else search()
 
 
 @dataclass
@@ -50,8 +58,7 @@ class Recorder:
         presented = await self._copy_all(gateway, job, files.named(paths), ended) if paths else {}
         citing = [file for file, cites in presented.items() if cites]
         find = partial(sources.cited_in, outcome.answer, data, [await self._prose(file) for file in citing])
-        is_long = len(outcome.answer) + sum(file.size for file in citing) > LONG_TEXT
-        cited = await asyncio.to_thread(find) if is_long else find()
+        cited = await _on_thread_if_long(len(outcome.answer) + sum(file.size for file in citing), find)
         seen = await self.note_seen(job, reader, wanted=bool(cited))
         checked = await sources.checked(gateway, where.thread_id, cited, seen)
         question, stored_data = None if verdict.error else outcome.question, data.text if data else None
@@ -69,7 +76,7 @@ class Recorder:
     async def _prose(self, file: PresentedFile) -> Prose:
         prose, length = Prose(), CHUNKS_AT_ONCE * CHUNK_BYTES
         for offset in range(0, file.size, length):
-            await asyncio.to_thread(prose.feed, await self.texts.read_copy(file, offset, length))
+            await _on_thread_if_long(file.size, partial(prose.feed, await self.texts.read_copy(file, offset, length)))
         return prose
 
     async def _copy_all(
@@ -106,12 +113,9 @@ class Recorder:
             file = replace(file, size=piece.size, etag=piece.etag)
             if file.size > room:
                 return file, False
-            storing = self.texts.add_chunks(job, copy, offset, piece.data)
+            scanning = _on_thread_if_long(file.size, partial(scan.feed, piece.data))
+            keeping = self.texts.add_chunks(job, copy, offset, piece.data), scanning
             if (offset := offset + length) >= file.size:
-                await storing
-                if len(piece.data) > LONG_TEXT:
-                    await asyncio.to_thread(scan.feed, piece.data)
-                else:
-                    scan.feed(piece.data)
+                await asyncio.gather(*keeping)
                 return replace(file, copy=copy), scan.has_found
-            piece, _, _ = await asyncio.gather(fetch(offset), storing, asyncio.to_thread(scan.feed, piece.data))
+            piece, _, _ = await asyncio.gather(fetch(offset), *keeping)

@@ -165,7 +165,7 @@ def _defused(mark: re.Match[bytes]) -> bytes:
 
 
 def _marked_lines(text: bytes) -> bytes:
-    if b"<" in text and b"</" in text:  # an HTML link may span lines
+    if b"<" in text and b"</" in text:  # an HTML link may span lines. One byte is the quicker search
         return text
     lines, end = [], 0
     for at, _ in _marks(text):
